@@ -1,0 +1,1 @@
+"""Code that runs inside workers: hooks, CPU support and the bundled GPT trainer."""

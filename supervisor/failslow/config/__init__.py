@@ -1,0 +1,1 @@
+"""Settings, cluster discovery and validation."""

@@ -1,0 +1,1 @@
+"""The control plane on node 0: Redis and the controller."""

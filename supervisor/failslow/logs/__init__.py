@@ -1,0 +1,1 @@
+"""The log folder, and the logs and traces of other tools."""

@@ -1,0 +1,81 @@
+"""Episodes in plain words."""
+
+from failslow.detect.finding import name_ranks
+from failslow.measure import Episode
+
+# The opening words of a piece of evidence, and what to do about it.
+_REMEDIES = {
+    "CPU contention": "Find the process that shares its CPU cores, and stop it or pin it elsewhere.",
+    "Slow data loader": "Check its storage, and give its data loader more workers.",
+    "Throttling": "Check the GPU's cooling and power with `nvidia-smi -q -d PERFORMANCE`.",
+}
+
+
+def duration(ms: float) -> str:
+    for unit, size in (("h", 3_600_000), ("min", 60_000)):
+        if ms >= 1.5 * size:
+            return f"{ms / size:.1f} {unit}"
+    return f"{ms / 1000:.1f} s"
+
+
+def _cause(episode: Episode) -> str:
+    ranks = name_ranks(episode.ranks) if episode.ranks else "some ranks"
+    match episode.cause:
+        case "compute":
+            return f"slow computing on {ranks}"
+        case "link":
+            return f"a slow link {'between' if len(episode.ranks) == 2 else 'among'} {ranks}"
+        case "stage_imbalance":
+            return "a pipeline stage with more work than the others; no rank is at fault"
+        case "data_imbalance":
+            return "uneven data among the replicas; no rank is at fault"
+    return "unknown"
+
+
+def describe(episode: Episode) -> str:
+    """What happened, without the evidence."""
+    if episode.ended:
+        span = f"Steps {episode.first_step} to {episode.last_step} took"
+    else:
+        span = f"From step {episode.first_step} to the latest, {episode.last_step}, steps took"
+    return (
+        f"{span} {episode.slowdown:.2f} times the healthy time, which cost "
+        f"{duration(episode.lost_ms)}. Cause: {_cause(episode)}."
+    )
+
+
+def advise(episode: Episode) -> str:
+    """What an operator can do about it."""
+    ranks = name_ranks(episode.ranks) if episode.ranks else "the slow ranks"
+    match episode.cause:
+        case "compute":
+            remedies = [
+                remedy
+                for symptom, remedy in _REMEDIES.items()
+                if any(sentence.startswith(symptom) for sentence in episode.evidence)
+            ]
+            check = " ".join(remedies) or "Check its clocks, temperature and other processes."
+            return (
+                f"Look at the node of {ranks}. {check} Until then, move work away with "
+                "`failslow rebalance` or `failslow repartition`, or leave the node with "
+                "`failslow drain`."
+            )
+        case "link":
+            return (
+                f"Check the cables, ports and error counters that join {ranks}, and look for other "
+                "traffic on that path. If it lasts, leave one of the nodes with `failslow drain`."
+            )
+        case "stage_imbalance":
+            return (
+                "Give the long stage fewer layers, with `failslow repartition` or Megatron's "
+                "--decoder-last-pipeline-num-layers. Replacing hardware will not help."
+            )
+        case "data_imbalance":
+            return (
+                "Pack or sort sequences so that each replica gets about the same work in a step. "
+                "Replacing hardware will not help."
+            )
+    return (
+        "These measurements do not show why. Compare the time with other jobs, storage load and "
+        "GPU clocks. `failslow-run` measures each rank, and --device-timing adds kernel times."
+    )

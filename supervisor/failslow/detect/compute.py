@@ -1,0 +1,163 @@
+"""Decides which slow devices may be named, and which a hardware test must look at first."""
+
+from collections import Counter
+
+import numpy as np
+
+from failslow.detect.devices import DeviceWatch, SlowDevice
+from failslow.detect.evidence import symptoms
+from failslow.detect.finding import MOST_NAMED, Finding
+from failslow.detect.hardware import Verdict
+from failslow.detect.lateness import LatenessWatch
+from failslow.detect.stats import ranks_by_slot
+from failslow.layout import Layout, Plan
+from failslow.measure import Clock, HardwareResult, Step
+
+
+def measured_rows(step: Step) -> np.ndarray | None:
+    """The rows with a compute time, or None if there are none."""
+    if step.ranks is None:
+        return None
+    measured = np.isfinite(step.ranks["compute_ms"]) & (step.ranks["compute_ms"] > 0)
+    if not measured.any():
+        return None
+    return step.ranks if measured.all() else step.ranks[measured]
+
+
+def _rows_from_waits(step: Step) -> np.ndarray | None:
+    """For a script with no hooks: what a rank does not spend blocked on others is its work."""
+    if step.ranks is None:
+        return None
+    clocks = np.zeros(0) if step.traffic is None else step.traffic["clock"]
+    if len(clocks) and not (clocks == Clock.BLOCKING).any():
+        return None
+    rows = step.ranks[step.ranks["wait_ms"] < step.time_ms]
+    rows["compute_ms"] = step.time_ms - rows["wait_ms"]
+    return rows if len(rows) > 1 and rows["wait_ms"].any() else None
+
+
+class ComputeCause:
+    def __init__(self, layout: Layout, can_test: bool) -> None:
+        self.devices = DeviceWatch(layout)
+        self.lateness = LatenessWatch(layout)
+        self.doubtful: list[int] = []
+        """Ranks that look slow but are not named until they have been tested."""
+        self._layout = layout
+        self._can_test = can_test
+        self._has_hooks = False
+        self._rows: np.ndarray | None = None
+        self._tested: dict[int, tuple[str, ...]] = {}
+        self._cleared: set[int] = set()
+        self._symptoms: dict[int, list[str]] = {}
+
+    def add(self, step: Step, rows: np.ndarray | None, slowed: bool) -> None:
+        self._has_hooks |= rows is not None
+        if not self._has_hooks:
+            rows = _rows_from_waits(step)
+        if rows is not None:
+            self._rows = rows
+            self.devices.add(step, rows)
+        if step.traffic is not None:
+            kernels = step.traffic[step.traffic["clock"] == Clock.DEVICE]
+            if len(kernels):
+                self.lateness.add(step, kernels, slowed)
+
+    def take_result(self, result: HardwareResult, verdict: Verdict, plan: Plan) -> None:
+        groups = {rank // self._layout.tp for rank in verdict.slow_ranks}
+        groups |= {a // self._layout.tp for a, b in verdict.slow_pairs if self._partners(a, b)}
+        for rank in result.matmul_ms:
+            slot = plan.slot_of(rank)
+            device = self.devices.slow.get(slot)
+            if device is None or slot in self._tested:
+                continue
+            if rank in verdict.slow_ranks:
+                self._tested[slot] = tuple(s for s in verdict.evidence if f"rank {rank} " in s)
+            elif rank // self._layout.tp in groups:
+                self._cleared.add(slot)
+            elif device.always and not device.has_stage_peers:
+                self.devices.excuse(slot)
+            else:
+                self._tested[slot] = ()
+
+    def _partners(self, first: int, second: int) -> bool:
+        return first // self._layout.tp == second // self._layout.tp
+
+    def finding(self, step: Step) -> Finding | None:
+        slow, late = self.devices.slow, self.lateness.late
+        self._cleared &= slow.keys()
+        self._tested = {slot: said for slot, said in self._tested.items() if slot in slow}
+        self._symptoms = {slot: said for slot, said in self._symptoms.items() if slot in slow}
+        self.doubtful = []
+        if self._rows is None:
+            return self._from_kernels(step.plan) if late else None
+        if not slow:
+            return None
+        ranks = ranks_by_slot(step.plan, list(slow))
+        tp = self._layout.tp
+        in_group = Counter(rank // tp for rank in ranks.values())
+        late_groups = {ranks[slot] // tp for slot in late if slot in ranks}
+        named: dict[int, int] = {}
+        for slot, rank in sorted(ranks.items(), key=lambda item: item[1]):
+            if len(named) < MOST_NAMED:
+                self._symptoms[slot] = symptoms(self._rows, rank) or self._symptoms.get(slot, [])
+            # On a GPU a layer's time includes waiting for tensor-parallel partners.
+            whole_group = tp > 1 and in_group[rank // tp] == tp
+            if slot in self._cleared or (
+                whole_group and rank // tp in late_groups and slot not in late
+            ):
+                continue
+            # One stage's layers may simply be heavier than another's.
+            only_other_stages = slow[slot].always and not slow[slot].has_stage_peers
+            proven = slot in self._tested or slot in late or self._symptoms.get(slot)
+            if self._can_test and (whole_group or only_other_stages) and not proven:
+                self.doubtful.append(rank)
+            else:
+                named[slot] = rank
+        if not named:
+            return None
+        evidence: list[str] = []
+        for slot, rank in list(named.items())[:MOST_NAMED]:
+            evidence.append(self._sentence(rank, slow[slot]))
+            evidence += [*self._symptoms.get(slot, ()), *self._tested.get(slot, ())]
+        return Finding(
+            "compute",
+            min(slow[slot].first_step for slot in named),
+            tuple(named.values()),
+            tuple(evidence),
+            self._avoidable(step, self._rows, named),
+        )
+
+    @staticmethod
+    def _sentence(rank: int, device: SlowDevice) -> str:
+        standard = "its peers, and has from the start" if device.always else "it did"
+        return (
+            f"For the same work, rank {rank} takes {device.factor:.2f} times as long as {standard}."
+        )
+
+    def _avoidable(self, step: Step, rows: np.ndarray, named: dict[int, int]) -> float:
+        """How much the longest compute time would shrink with the slow devices at full speed."""
+        if not all(self.devices.slow[slot].always for slot in named):
+            return 0.0
+        factors = np.ones(max(rows["rank"].max(), *named.values()) + 1)
+        factors[list(named.values())] = [self.devices.slow[slot].factor for slot in named]
+        compute = rows["compute_ms"]
+        saved_ms = compute.max() - (compute / factors[rows["rank"]]).max()
+        return float(saved_ms / max(step.time_ms, compute.max()))
+
+    def _from_kernels(self, plan: Plan) -> Finding | None:
+        late = self.lateness.late
+        ranks = ranks_by_slot(plan, list(late))
+        if not ranks:
+            return None
+        evidence = [
+            f"Rank {rank} comes last to its collectives: the others' kernels wait "
+            f"{late[slot].late_ms:.0f} ms a step longer than its own."
+            for slot, rank in list(ranks.items())[:MOST_NAMED]
+        ]
+        return Finding(
+            "compute",
+            min(device.first_step for device in late.values()),
+            tuple(sorted(ranks.values())),
+            tuple(evidence),
+            min(0.9, max(device.share for device in late.values())),
+        )

@@ -1,0 +1,209 @@
+"""The detector that both a running job and `failslow analyze` use."""
+
+import math
+
+from failslow.detect import hardware
+from failslow.detect.compute import ComputeCause, measured_rows
+from failslow.detect.episodes import EpisodeBook, Point
+from failslow.detect.finding import Finding
+from failslow.detect.imbalance import ImbalanceWatch
+from failslow.detect.links import LinkCause
+from failslow.detect.steptime import Slowdown, StepTimeWatch
+from failslow.layout import Layout, Plan
+from failslow.measure import Clock, Episode, HardwareResult, HardwareTest, Step
+
+REMEMBERED_PLANS = 8
+# Steps for which a slowdown may wait for its cause before it is reported as unknown.
+PATIENCE = 6
+# Steps between hardware tests. The gap doubles while they keep being needed.
+FIRST_TEST_GAP, LONGEST_TEST_GAP, LONGEST_RETEST_GAP = 5, 1000, 40
+SLOWED = 1.04
+
+
+class Detector:
+    """Online: it never looks ahead, and its memory does not grow with the number of steps.
+
+    Without a `layout`, all ranks count as replicas of one stage. `can_test` says that the caller
+    runs what `take_test` returns. `ranks_per_node` lets tests tell a node's inner links from its
+    outer ones, which are slower by design.
+    """
+
+    def __init__(
+        self,
+        layout: Layout | None = None,
+        can_test: bool = False,
+        ranks_per_node: int | None = None,
+    ) -> None:
+        self._layout = layout or Layout(dp=2**30)
+        self._can_test = can_test and layout is not None
+        self._ranks_per_node = ranks_per_node
+        self._compute = ComputeCause(self._layout, self._can_test)
+        self._links = LinkCause(self._can_test)
+        self._imbalance = ImbalanceWatch(layout or Layout())
+        self._book = EpisodeBook()
+        self._watch = StepTimeWatch()
+        self._watches: dict[Plan, StepTimeWatch] = {}
+        self._previous: Step | None = None
+        self._latest: Step | None = None
+        self._stride = 1
+        self._healthy_ms: float | None = None
+        self._has_ranks = False
+        self._unexplained_for = 0
+        self._explained_until: int | None = None
+        self._since_test = LONGEST_TEST_GAP
+        self._test_gap = FIRST_TEST_GAP
+
+    @property
+    def open_episodes(self) -> tuple[Episode, ...]:
+        return self._book.episodes
+
+    @property
+    def healthy_ms(self) -> float | None:
+        """The usual step time. During a fault it stays that of the plan that the fault struck."""
+        return self._healthy_ms
+
+    def observe(self, step: Step) -> list[Episode]:
+        """Return the episodes that opened, ended, or changed their cause or ranks at this step."""
+        self._has_ranks |= step.ranks is not None or step.traffic is not None
+        changed = self._follow_job(step)
+        if not step.routine or not 0 < step.time_ms < math.inf:
+            return changed
+        self._latest = step
+        self._since_test += 1
+        slowdown = self._watch.slowdown
+        self._watch.add(step.step, step.time_ms)
+        recovered = slowdown if self._watch.slowdown is None else None
+        if not self._book.has_fault or self._healthy_ms is None:
+            self._healthy_ms = self._watch.healthy_ms
+        self._book.add(Point(step.step, step.time_ms, self._healthy_ms, self._stride))
+        if self._has_ranks:
+            self._measure(step, recovered)
+        elif not slowdown and not self._watch.slowdown:
+            return changed
+        self._unexplained_for += 1
+        return changed + self._conclude(step, recovered.last_step if recovered else None)
+
+    def take_test(self) -> HardwareTest | None:
+        """A test that would settle a doubt. Each is handed out once, and not too often."""
+        if not self._can_test or self._latest is None:
+            return None
+        ranks, pairs = self._compute.doubtful, self._links.doubtful_pairs()
+        gap = self._test_gap if ranks or pairs else min(self._test_gap, LONGEST_RETEST_GAP)
+        if self._since_test < gap:
+            return None
+        pairs += self._links.unseen_pairs(self._latest.plan)
+        tp = self._layout.tp
+        for group in {rank // tp for rank in ranks} if tp > 1 else ():
+            pairs += hardware.ring_pairs(range(group * tp, (group + 1) * tp))
+        if not ranks and not pairs:
+            return None
+        rested = self._since_test > 2 * self._test_gap + LONGEST_RETEST_GAP
+        self._test_gap = FIRST_TEST_GAP if rested else min(2 * gap, LONGEST_TEST_GAP)
+        self._since_test = 0
+        return hardware.suspect_test(self._layout.world_size, ranks, pairs)
+
+    def observe_test(self, result: HardwareResult) -> list[Episode]:
+        """Take the result of a test from `take_test`, and return the episodes that it changed."""
+        step = self._latest
+        if step is None:
+            return []
+        clear = hardware.judge(result, self._ranks_per_node, step.plan)
+        faint = clear
+        if not self._noisy():
+            ratio = hardware.SLOW_SUSPECT_TRANSFER
+            faint = hardware.judge(result, self._ranks_per_node, step.plan, ratio)
+        self._compute.take_result(result, clear, step.plan)
+        self._links.take_result(result, clear, faint, step.plan, step.step)
+        return self._conclude(step, None)
+
+    def _follow_job(self, step: Step) -> list[Episode]:
+        """Keep step times comparable across restarts, plans and batch sizes."""
+        previous, self._previous = self._previous, step
+        if previous is None:
+            self._watches[step.plan] = self._watch
+            return []
+        restarted = step.generation != previous.generation
+        if not restarted and step.step > previous.step and not self._has_ranks:
+            self._stride = step.step - previous.step
+        growth = (step.batch_size or 1) / (previous.batch_size or 1)
+        if not step.batch_size or not previous.batch_size:
+            growth = 1
+        # A step grows at most in proportion to its batch. That bound is loose for a large change,
+        # so the level is then learned afresh, unless that would lose track of a slowdown.
+        if growth > 1 and (growth < 1.1 or self._watch.slowdown):
+            self._watch.allow_for(growth)
+            self._watches = {previous.plan: self._watch}
+        elif growth != 1 or (restarted and not self._has_ranks and step.plan == Plan()):
+            # With nothing known of the job, its next run may be a different one.
+            self._watches.clear()
+        if self._healthy_ms:
+            self._healthy_ms *= growth
+        if self._watches and (step.plan is previous.plan or step.plan == previous.plan):
+            return []
+        self._watch = self._watches.pop(step.plan, None) or StepTimeWatch()
+        self._watches[step.plan] = self._watch
+        if len(self._watches) > REMEMBERED_PLANS:
+            del self._watches[next(iter(self._watches))]
+        self._unexplained_for = 0
+        if self._has_ranks:
+            return []
+        changed = self._book.update([])
+        self._book.forget_steps()
+        return changed
+
+    def _noisy(self) -> bool:
+        devices = self._compute.devices
+        return devices.crowded or devices.common_rise > 0.1
+
+    def _measure(self, step: Step, recovered: Slowdown | None) -> None:
+        healthy_ms = self._watch.healthy_ms
+        slowed = self._watch.slowdown is not None or (
+            healthy_ms is not None and self._book.recent_ms(3) > SLOWED * healthy_ms
+        )
+        rows = measured_rows(step)
+        self._compute.add(step, rows, slowed)
+        devices = self._compute.devices
+        if devices.slow:
+            self._imbalance.pause()
+        elif rows is not None:
+            self._imbalance.add(step, rows, devices.crowded)
+        timed = (
+            None if step.traffic is None else step.traffic[step.traffic["clock"] != Clock.ENQUEUE]
+        )
+        if timed is not None and len(timed):
+            self._links.transfers.add(step, timed, not slowed and "link" not in self._book)
+            self._links.review(step.plan, slowed, devices.suspects, self._noisy())
+        elif recovered:
+            # Between windows of kernel times, only the step time can show a recovery.
+            self._compute.lateness.forget()
+            self._links.forget()
+
+    def _conclude(self, step: Step, slow_until: int | None) -> list[Episode]:
+        faults = [self._compute.finding(step), self._links.finding(step.plan)]
+        findings = [finding for finding in faults if finding]
+        imbalances = [found for found in (self._imbalance.data, self._imbalance.stages) if found]
+        slowdown = self._watch.slowdown
+        explained = findings or (
+            slowdown and any(self._began_with(found, slowdown) for found in imbalances)
+        )
+        if explained or not slowdown:
+            self._unexplained_for = 0
+            self._explained_until = step.step if slowdown else None
+        elif "unknown" in self._book or self._has_waited(step, slowdown):
+            first = slowdown.first_step
+            if self._explained_until is not None:
+                first = max(first, self._explained_until + 1)
+            findings.append(Finding("unknown", first))
+        if slow_until is None and slowdown and slowdown.recovery:
+            slow_until = slowdown.last_step
+        return self._book.update(findings + imbalances, slow_until)
+
+    def _began_with(self, imbalance: Finding, slowdown: Slowdown) -> bool:
+        """Whether an imbalance is new enough to explain a rise in the step time."""
+        starts = [e.first_step for e in self._book.episodes if e.cause == imbalance.cause]
+        return min(starts, default=imbalance.first_step) >= slowdown.first_step - 2
+
+    def _has_waited(self, step: Step, slowdown: Slowdown) -> bool:
+        if not self._has_ranks:
+            return True
+        return self._unexplained_for > PATIENCE and slowdown.last_step == step.step

@@ -1,0 +1,258 @@
+"""Finds devices that compute slowly, from each rank's time per layer and micro-batch.
+
+State is kept by slot, so it survives restarts and changes of plan. Costs are logarithms.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from failslow.detect.stats import MAD_TO_SIGMA, group_low_median, low_median, share_of, slots_of
+from failslow.layout import Layout, Plan
+from failslow.measure import Step
+
+WINDOWS = (5, 10, 30)
+SHORTEST, LONGEST = WINDOWS[0], WINDOWS[-1]
+LEAST_RISE = 0.09
+LEAST_REMAINDER = 0.05
+# Healthy devices of one model differ by a few percent.
+PEER_ALLOWANCE = 0.04
+MEMORY_STEPS = 500
+# Shares of compute time spent waiting for a core: by one rank, and by the typical rank.
+CONTENDED, SHARED, CROWDED = 0.25, 0.12, 0.3
+
+_SLOT = np.dtype(
+    [
+        ("samples", "<i8"),
+        ("usual", "<f8"),
+        ("usual_data", "<f4"),
+        ("usual_wait", "<f4"),
+        ("last_cost", "<f4"),
+        ("contended_for", "<i4"),
+        # What a slow device's excess was when a change of plan made its old cost meaningless.
+        ("carried", "<f4"),
+        ("first_costs", "<f4", SHORTEST),
+        ("rises", "<f4", LONGEST),
+        ("steps", "<i8", LONGEST),
+    ]
+)
+
+
+@dataclass
+class SlowDevice:
+    first_step: int
+    factor: float
+    """Its cost over its healthy cost."""
+    always: bool
+    """It has never been seen faster, so only its peers show that it is slow."""
+    has_stage_peers: bool
+    contended: bool
+
+
+class DeviceWatch:
+    def __init__(self, layout: Layout) -> None:
+        self.slow: dict[int, SlowDevice] = {}
+        self.suspects: set[int] = set()
+        """Slots that are slow, or have been for too few steps to say."""
+        self.common_rise = 0.0
+        """How much slower than usual the typical device is."""
+        self._layout = layout
+        self._state = np.zeros(0, _SLOT)
+        self._excused: set[int] = set()
+        self._plan: Plan | None = None
+        self._by_layer = False
+        self._noise = self._sharing = self._recent_sharing = 0.0
+        self._samples = 0
+
+    @property
+    def crowded(self) -> bool:
+        """Whether most ranks queue for cores, which makes any of them slow at times."""
+        return max(self._sharing, self._recent_sharing) > CROWDED
+
+    def excuse(self, slot: int) -> None:
+        """Accept this device's cost as normal: a test showed that its work is heavier."""
+        self._excused.add(slot)
+        self._recover(slot)
+
+    def add(self, step: Step, rows: np.ndarray) -> None:
+        """Take the rows of the ranks whose compute time was measured in this step."""
+        slots = slots_of(step.plan, rows["rank"])
+        if slots.max() >= len(self._state):
+            extra = np.zeros(slots.max() + 1 - len(self._state), _SLOT)
+            self._state = np.concatenate([self._state, extra])
+        by_layer = bool((rows["layer_ms"] > 0).all())
+        self._follow_plan(step.plan, by_layer)
+        stages = rows["rank"] // (self._layout.tp * self._layout.dp)
+        state = self._state[slots]
+        cost = self._cost(step, rows, state)
+        self._learn_start(state, cost)
+        expected, has_peers = self._expected(state, stages, slots, step.plan)
+        rise = cost - expected
+        self.common_rise = max(0.0, low_median(rise))
+        rise -= self.common_rise
+        rise -= self._queueing(rows, state, rise)
+        self._record(state, step.step, cost, rise, expected)
+        if state["samples"].max() > SHORTEST:
+            self._judge(state, slots, expected, has_peers)
+        self._learn(state, slots, cost)
+        self._state[slots] = state
+        for slot in [slot for slot, device in self.slow.items() if device.factor <= 1]:
+            self._recover(slot)
+
+    def _follow_plan(self, plan: Plan, by_layer: bool) -> None:
+        old, self._plan = self._plan, plan
+        if old is None:
+            self._by_layer = by_layer
+            return
+        moved = (old.layers, old.placement) != (plan.layers, plan.placement)
+        if moved and plan.placement:
+            for slot in self.slow.keys() - set(plan.placement):
+                self._recover(slot)
+        # Without layer times, the embedding and the loss blur the cost of a layer.
+        if by_layer != self._by_layer or (moved and not by_layer and self._layout.pp > 1):
+            self._state[:] = 0
+            for slot, device in self.slow.items():
+                self._state["carried"][slot] = math.log(device.factor)
+        self._by_layer = by_layer
+
+    def _cost(self, step: Step, rows: np.ndarray, state: np.ndarray) -> np.ndarray:
+        layout, ranks = self._layout, rows["rank"]
+        stages = ranks // (layout.tp * layout.dp)
+        work = share_of(step.plan.layers, stages)
+        if (rows["tokens"] > 0).all():
+            work *= rows["tokens"]
+        elif step.plan.micro_batches:
+            work *= share_of(step.plan.micro_batches, ranks // layout.tp % layout.dp)
+        else:
+            work *= step.batch_size or 1
+        cost = np.log(rows["layer_ms" if self._by_layer else "compute_ms"] / work)
+        # A loader counts by how much longer it takes than it did, or than its peers' do.
+        data = np.nan_to_num(rows["data_ms"] / rows["compute_ms"], posinf=0.0)
+        if data.any():
+            peers, _ = group_low_median(data, stages * layout.tp + ranks % layout.tp)
+            learning = state["samples"] < SHORTEST
+            state["usual_data"][learning] = data[learning]
+            cost += np.log1p(np.maximum(0, data - np.minimum(peers, state["usual_data"])))
+        return cost
+
+    def _learn_start(self, state: np.ndarray, cost: np.ndarray) -> None:
+        for count in np.unique(state["samples"][state["samples"] < SHORTEST]):
+            new = state["samples"] == count
+            state["first_costs"][new, count] = cost[new]
+            first = np.median(state["first_costs"][new, : count + 1], axis=1)
+            state["usual"][new] = first - state["carried"][new]
+
+    def _expected(
+        self, state: np.ndarray, stages: np.ndarray, slots: np.ndarray, plan: Plan
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The better of a device's own past and its peers'."""
+        usual = state["usual"]
+        peers, sizes = group_low_median(usual, stages)
+        if self._by_layer and plan.layers:
+            peers = np.where(sizes > 1, peers, low_median(usual))
+        expected = np.minimum(usual, peers + PEER_ALLOWANCE)
+        if self._excused:
+            expected = np.where(np.isin(slots, list(self._excused)), usual, expected)
+        return expected, sizes > 1
+
+    def _queueing(self, rows: np.ndarray, state: np.ndarray, rise: np.ndarray) -> np.ndarray:
+        """The part of each rise that is only the luck of ranks that all share too few cores."""
+        wait = np.clip(np.nan_to_num(rows["cpu_wait_ms"] / rows["compute_ms"]), 0, 0.9)
+        self._samples += 1
+        typical = low_median(wait)
+        self._sharing += (typical - self._sharing) / min(self._samples, 100)
+        self._recent_sharing += (typical - self._recent_sharing) / min(self._samples, 4)
+        learning = state["samples"] < SHORTEST
+        state["usual_wait"] += learning * (wait - state["usual_wait"]) / (state["samples"] + 1)
+        if self.crowded:
+            state["contended_for"] = 0
+            return np.clip(rise, 0, -np.log1p(-wait))
+        contended = wait - typical > CONTENDED
+        state["contended_for"] = (state["contended_for"] + 1) * contended
+        if max(self._sharing, self._recent_sharing) > SHARED and len(rows) > 2:
+            state["contended_for"] = 0
+            more = np.maximum(0, np.log1p(-state["usual_wait"]) - np.log1p(-wait))
+            return np.clip(rise, 0, more)
+        return np.zeros(len(rows))
+
+    def _record(
+        self, state: np.ndarray, step: int, cost: np.ndarray, rise: np.ndarray, expected: np.ndarray
+    ) -> None:
+        seen = state["samples"] > 0
+        if seen.any():
+            jitter = float(np.median(np.abs(cost - state["last_cost"])[seen]))
+            jitter *= MAD_TO_SIGMA / math.sqrt(2)
+            if self._samples > SHORTEST:
+                jitter = min(jitter, 3 * self._noise + 0.01)
+            self._noise += (jitter - self._noise) / min(max(self._samples - 1, 1), 100)
+        state["last_cost"] = cost
+        state["samples"] += 1
+        for name, latest in (("rises", rise), ("steps", step)):
+            state[name][:, :-1] = state[name][:, 1:]
+            state[name][:, -1] = latest
+        # The first rises were measured against a baseline of fewer steps.
+        ready = state["samples"] == SHORTEST
+        state["rises"][ready, -SHORTEST:] = np.minimum(
+            state["rises"][ready, -SHORTEST:], (state["first_costs"] - expected[:, None])[ready]
+        )
+
+    def _judge(
+        self, state: np.ndarray, slots: np.ndarray, expected: np.ndarray, has_peers: np.ndarray
+    ) -> None:
+        rises, samples = state["rises"], state["samples"]
+        # The more devices there are, the further the unluckiest of them strays.
+        errors = (4 + math.sqrt(math.log(len(slots)) / 2)) * (1 + 3 / self._samples)
+        contended = state["contended_for"] >= SHORTEST
+        score = np.zeros(len(slots))
+        for window in WINDOWS:
+            ordered = np.sort(rises[:, -window:], axis=1)
+            error = self._noise * np.sqrt(1.5 / window + 1 / np.minimum(samples, MEMORY_STEPS))
+            threshold = np.maximum(LEAST_RISE, errors * error)
+            threshold[contended] = 2 * LEAST_RISE
+            # Most of a window must be slow, and all of the shortest: spikes come in clusters.
+            quick = ordered[:, 0 if window == SHORTEST else window // 4]
+            sustained = np.minimum(ordered[:, (window - 1) // 2], 2 * quick)
+            score = np.maximum(score, (samples > window) * sustained / threshold)
+        latest = np.median(rises[:, -SHORTEST:], axis=1)
+        score[latest < LEAST_REMAINDER] = 0
+        known = np.isin(slots, list(self.slow))
+        # Devices that slowed together are named together, though noise delays some.
+        bar = 0.8 if (score[~known] >= 1).any() else 1
+        for index in np.flatnonzero((score >= bar) & ~known):
+            gains = np.cumsum(np.minimum(rises[index, ::-1], latest[index]) - latest[index] / 2)
+            length = min(int(gains.argmax()) + 1, samples[index])
+            always = state["usual"][index] - expected[index] > latest[index] / 2
+            if always:
+                length = min(samples[index], LONGEST)
+            self.slow[int(slots[index])] = SlowDevice(
+                int(state["steps"][index, -length]),
+                math.exp(latest[index]),
+                bool(always),
+                bool(has_peers[index]),
+                bool(contended[index]),
+            )
+        window = SHORTEST if self._noise < LEAST_REMAINDER else 8
+        for index in np.flatnonzero(known & (samples > SHORTEST)):
+            device = self.slow[int(slots[index])]
+            excess = math.log(device.factor)
+            level = max(LEAST_REMAINDER, min(self._noise, excess / 2))
+            if np.sort(rises[index, -window:])[-2 - window // 8] < level and not contended[index]:
+                device.factor = 1.0
+            elif latest[index] > level:
+                device.factor = math.exp(excess + (latest[index] - excess) / 4)
+        rising = rises[:, -2:].min(axis=1) > max(LEAST_RISE, self._noise)
+        self.suspects = {*slots[rising | (state["contended_for"] > 1)].tolist(), *self.slow}
+
+    def _learn(self, state: np.ndarray, slots: np.ndarray, cost: np.ndarray) -> None:
+        reach = max(0.02, 2 * self._noise)
+        # A cost may fall quickly, as warm-up ends, but it is let up only within the noise.
+        change = np.clip(cost - state["usual"], -max(0.2, reach), reach)
+        frozen = (change > 0) & np.isin(slots, list(self.suspects))
+        frozen |= state["samples"] <= SHORTEST
+        state["usual"] += ~frozen * change / np.minimum(state["samples"], MEMORY_STEPS)
+
+    def _recover(self, slot: int) -> None:
+        self.slow.pop(slot, None)
+        self.suspects.discard(slot)
+        self._state["rises"][slot] = 0

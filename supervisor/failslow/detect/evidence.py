@@ -1,0 +1,59 @@
+"""Sentences about why a rank may be slow, from what else was measured on it."""
+
+import numpy as np
+
+# NVML's reasons for lowered clocks, without the harmless ones such as idleness.
+THROTTLE_REASONS = {
+    0x04: "its power cap",
+    0x08: "a hardware slowdown",
+    0x20: "heat (software limit)",
+    0x40: "heat (hardware limit)",
+    0x80: "the power brake",
+}
+
+
+def _typical(values: np.ndarray) -> float:
+    measured = values[np.isfinite(values)]
+    return float(np.median(measured)) if len(measured) else float("nan")
+
+
+def symptoms(rows: np.ndarray, rank: int) -> list[str]:
+    """What sets this rank apart from the others in one step's RANK_ROW records."""
+    mine = rows["rank"] == rank
+    if not mine.any():
+        return []
+    row, others = rows[mine][0], rows[~mine]
+    found = []
+    notable_ms = 0.1 * row["compute_ms"]
+    if row["cpu_wait_ms"] > max(notable_ms, 2 * _typical(others["cpu_wait_ms"])):
+        found.append(
+            f"CPU contention: rank {rank} waited {row['cpu_wait_ms']:.0f} ms of a step for a core."
+        )
+    if row["data_ms"] > max(notable_ms, 2 * _typical(others["data_ms"])):
+        found.append(f"Slow data loader: rank {rank} waited {row['data_ms']:.0f} ms for its data.")
+    # Healthy GPUs under load all sit at their power cap, so only a rarer reason counts.
+    reasons = [
+        name
+        for bit, name in THROTTLE_REASONS.items()
+        if row["gpu_throttle"] & bit
+        and 2 * np.count_nonzero(others["gpu_throttle"] & bit) <= len(others)
+    ]
+    if reasons:
+        found.append(f"Throttling: rank {rank}'s GPU is held back by {' and '.join(reasons)}.")
+    clock = _typical(others["gpu_clock_mhz"])
+    if row["gpu_clock_mhz"] < 0.93 * clock:
+        found.append(
+            f"Rank {rank}'s GPU runs at {row['gpu_clock_mhz']:.0f} MHz, "
+            f"and the others at {clock:.0f} MHz."
+        )
+    temperature = _typical(others["gpu_temperature_c"])
+    if row["gpu_temperature_c"] > temperature + 10:
+        found.append(
+            f"Rank {rank}'s GPU is at {row['gpu_temperature_c']:.0f} °C, "
+            f"and the others at {temperature:.0f} °C."
+        )
+    if row["host_memory_percent"] > 95:
+        found.append(
+            f"Rank {rank}'s host has used {row['host_memory_percent']:.0f}% of its memory."
+        )
+    return found

@@ -1,0 +1,109 @@
+"""Chooses what a hardware test measures, and reads its result."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import combinations
+from typing import NamedTuple, TypeVar
+
+from failslow.detect.finding import MOST_NAMED
+from failslow.layout import Layout, Plan
+from failslow.measure import HardwareResult, HardwareTest
+
+Pair = tuple[int, int]
+Key = TypeVar("Key")
+
+SLOW_MATMUL = 1.15
+SLOW_TRANSFER = 1.5
+# Where a job's own traffic has already shown the fault, the test need only say where it is.
+SLOW_SUSPECT_TRANSFER = 1.12
+# Smaller differences are the jitter of waking a process.
+LEAST_GAP_MS = 0.5
+REFERENCES = 3
+
+
+class Verdict(NamedTuple):
+    slow_ranks: tuple[int, ...]
+    slow_pairs: tuple[Pair, ...]
+    evidence: tuple[str, ...]
+
+
+def ring_pairs(ranks: Sequence[int]) -> list[Pair]:
+    """The links that a collective over these ranks may use."""
+    if len(ranks) <= 4:
+        return list(combinations(sorted(ranks), 2))
+    neighbours = zip(ranks, [*ranks[1:], ranks[0]], strict=True)
+    return [(min(pair), max(pair)) for pair in neighbours]
+
+
+def preflight_test(layout: Layout) -> HardwareTest:
+    """Every rank, and each one's link to the next in its tensor, data and pipeline groups."""
+    pairs: set[Pair] = set()
+    for rank in range(layout.world_size):
+        stage, replica = layout.stage_of(rank), layout.replica_of(rank)
+        shard = layout.shard_of(rank)
+        for peer in (
+            layout.rank_at(stage, replica, (shard + 1) % layout.tp),
+            layout.rank_at(stage, (replica + 1) % layout.dp, shard),
+            layout.rank_at(min(stage + 1, layout.pp - 1), replica, shard),
+        ):
+            if peer != rank:
+                pairs.add((min(rank, peer), max(rank, peer)))
+    return HardwareTest(tuple(range(layout.world_size)), tuple(sorted(pairs)))
+
+
+def suspect_test(world_size: int, ranks: Iterable[int], pairs: Iterable[Pair]) -> HardwareTest:
+    """A test of these suspects, with a few other ranks and pairs to compare them with."""
+    suspects, links = set(ranks), set(pairs)
+    others = [rank for rank in range(world_size) if rank not in suspects]
+    tested = {*suspects, *others[: max(REFERENCES, len(suspects))]} if suspects else set()
+    references: list[Pair] = []
+    # A pair as far apart as a suspect pair most likely crosses the same kind of hardware.
+    for stride in [*sorted({high - low for low, high in links}), 1] if links else []:
+        alike = ((low, low + stride) for low in range(world_size - stride))
+        references += [pair for pair in alike if pair not in links][:REFERENCES]
+    references = list(dict.fromkeys(references))[: max(REFERENCES, len(links))]
+    if links and len(references) < REFERENCES:
+        references += combinations(range(min(world_size, 3)), 2)
+    return HardwareTest(tuple(sorted(tested)), tuple(sorted({*links, *references})))
+
+
+def _outliers(times: Mapping[Key, float], ratio: float) -> dict[Key, float]:
+    """The keys that stand clear of the quicker half, each with the time that is typical."""
+    ordered = sorted(ms for ms in times.values() if ms > 0)
+    if len(ordered) < 2:
+        return {}
+    typical = ordered[(len(ordered) - 1) // 2]
+    scatter = typical - ordered[len(ordered) // 8]
+    limit = max(typical * ratio, typical + 3 * scatter, typical + LEAST_GAP_MS)
+    return {key: typical for key, ms in times.items() if ms > limit}
+
+
+def judge(
+    result: HardwareResult,
+    ranks_per_node: int | None = None,
+    plan: Plan | None = None,
+    slow_transfer: float = SLOW_TRANSFER,
+) -> Verdict:
+    """Name the ranks and pairs that are much slower than the rest.
+
+    With `ranks_per_node`, links inside a node and links between nodes are judged apart.
+    """
+    slow_ranks = _outliers(result.matmul_ms, SLOW_MATMUL)
+    slot_of = (plan or Plan()).slot_of
+    kinds: dict[bool, dict[Pair, float]] = defaultdict(dict)
+    for pair, ms in result.transfer_ms.items():
+        nodes = {slot_of(rank) // ranks_per_node for rank in pair} if ranks_per_node else {0}
+        kinds[len(nodes) == 1][pair] = ms
+    slow_pairs: dict[Pair, float] = {}
+    for times in kinds.values():
+        slow_pairs |= _outliers(times, slow_transfer)
+    evidence = [
+        f"In a test, rank {rank} multiplied matrices in {result.matmul_ms[rank]:.1f} ms, "
+        f"against {typical:.1f} ms on other ranks."
+        for rank, typical in sorted(slow_ranks.items())[:MOST_NAMED]
+    ] + [
+        f"In a test, ranks {pair[0]} and {pair[1]} exchanged {result.transfer_bytes / 2**20:.3g} "
+        f"MiB in {result.transfer_ms[pair]:.1f} ms, against {typical:.1f} ms for other pairs."
+        for pair, typical in sorted(slow_pairs.items())[:MOST_NAMED]
+    ]
+    return Verdict(tuple(sorted(slow_ranks)), tuple(sorted(slow_pairs)), tuple(evidence))

@@ -1,0 +1,131 @@
+"""Finds work that is spread unevenly over healthy devices: between stages, or between replicas."""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from failslow.detect.finding import Finding
+from failslow.detect.stats import share_of
+from failslow.layout import Layout, Plan
+from failslow.measure import Step
+
+WINDOW = 12
+# The longest stage over the mean stage, and the slowest replica over the mean replica.
+LONG_STAGE, LONG_REPLICA = 1.15, 1.1
+# A finding lasts until the excess is down to this part of those.
+HYSTERESIS = 0.6
+
+
+class _Sample(NamedTuple):
+    step: int
+    stage_ms: np.ndarray
+    replica_excess: float
+    slowest_replica: int
+    follows_data: bool
+
+
+def _means(values: np.ndarray, groups: np.ndarray, count: int) -> np.ndarray:
+    sizes = np.bincount(groups, minlength=count)
+    return np.bincount(groups, values, count) / np.where(sizes, sizes, np.nan)
+
+
+def _move_together(first: np.ndarray, second: np.ndarray) -> bool:
+    both = np.isfinite(first) & np.isfinite(second)
+    if both.sum() < 2:
+        return False
+    first, second = first[both] - first[both].mean(), second[both] - second[both].mean()
+    # Comparing sizes too keeps two replicas from always agreeing or disagreeing perfectly.
+    return bool(2 * first @ second > 0.6 * (first @ first + second @ second))
+
+
+class ImbalanceWatch:
+    def __init__(self, layout: Layout) -> None:
+        self.stages: Finding | None = None
+        self.data: Finding | None = None
+        self._layout = layout
+        self._samples: deque[_Sample] = deque(maxlen=WINDOW)
+        self._plan = Plan()
+        self._first_layers: tuple[int, ...] = ()
+
+    def pause(self) -> None:
+        """Forget recent steps, because a slow device has skewed them."""
+        self._samples.clear()
+
+    def add(self, step: Step, rows: np.ndarray, crowded: bool) -> None:
+        layout = self._layout
+        if layout.pp == layout.dp == 1:
+            return
+        if step.plan != self._plan:
+            self._plan = step.plan
+            self._first_layers = self._first_layers or step.plan.layers
+            self._samples.clear()
+        stages = rows["rank"] // (layout.tp * layout.dp)
+        replicas = rows["rank"] // layout.tp % layout.dp
+        batches = share_of(step.plan.micro_batches, replicas)
+        cost = rows["compute_ms"] / batches
+        by_replica = _means(cost, replicas, layout.dp)
+        typical = np.nanmean(by_replica)
+        tokens = _means(rows["tokens"] / batches, replicas, layout.dp)
+        if np.isfinite(tokens).all() and np.ptp(tokens) > 0.02 * tokens.mean():
+            follows_data = _move_together(by_replica / typical, tokens / tokens.mean())
+        elif crowded or (rows["cpu_wait_ms"] > 0.05 * rows["compute_ms"]).any():
+            follows_data = False
+        elif layout.pp > 1:
+            # A long sample slows its replica on every stage; noise strikes devices one by one.
+            ends = [stages == 0, stages == layout.pp - 1]
+            follows_data = _move_together(*(_means(cost[e], replicas[e], layout.dp) for e in ends))
+        else:
+            follows_data = layout.dp >= 4 and not np.isfinite(rows["cpu_wait_ms"]).any()
+            forward, backward = rows["forward_ms"], rows["backward_ms"]
+            if layout.dp >= 4 and (forward > 0).all() and (backward > 0).all():
+                follows_data = _move_together(np.log(forward), np.log(backward))
+        self._samples.append(
+            _Sample(
+                step.step,
+                _means(rows["compute_ms"], stages, layout.pp),
+                float(np.nanmax(by_replica) / typical),
+                int(np.nanargmax(by_replica)),
+                follows_data,
+            )
+        )
+        if len(self._samples) == WINDOW:
+            self.data = self._judge_data()
+            self.stages = self._judge_stages()
+
+    def _judge_data(self) -> Finding | None:
+        samples = self._samples
+        ease = HYSTERESIS if self.data else 1
+        excess = float(np.median([sample.replica_excess for sample in samples]))
+        turns = np.bincount([sample.slowest_replica for sample in samples])
+        if (
+            excess - 1 < (LONG_REPLICA - 1) * ease
+            or sum(sample.follows_data for sample in samples) < (WINDOW - 1) * ease**2
+            or (turns.max() > 0.75 * WINDOW and not self.data)
+        ):
+            return None
+        evidence = (
+            f"The slowest replica computes {excess:.2f} times as long as the average one, "
+            "and which one that is changes from step to step."
+        )
+        return Finding("data_imbalance", samples[0].step, (), (evidence,), 1 - 1 / excess)
+
+    def _judge_stages(self) -> Finding | None:
+        times = np.array([sample.stage_ms for sample in self._samples])
+        if self._layout.pp == 1 or np.isnan(times).any():
+            return self.stages
+        shares = times / times.mean(axis=1, keepdims=True)
+        stage = int(np.median(shares, axis=0).argmax())
+        layers, first = self._plan.layers, self._first_layers
+        if len(layers) == len(first) > stage and layers[stage] > first[stage]:
+            return None  # A plan put those layers there.
+        ordered = np.sort(shares[:, stage])
+        excess = float(ordered[WINDOW // 2])
+        if self.stages:
+            if excess - 1 < (LONG_STAGE - 1) * HYSTERESIS:
+                return None
+        elif ordered[1] < LONG_STAGE:
+            return None
+        name = "The last stage" if stage == self._layout.pp - 1 else f"Stage {stage}"
+        evidence = f"{name} computes {excess:.2f} times as long as the average stage."
+        return Finding("stage_imbalance", self._samples[0].step, (), (evidence,), 1 - 1 / excess)

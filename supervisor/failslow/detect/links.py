@@ -1,0 +1,139 @@
+"""Decides which links are slow, finds their ends, and notices when they recover."""
+
+from dataclasses import dataclass, field
+
+from failslow.detect.finding import MOST_NAMED, Finding, name_ranks
+from failslow.detect.hardware import Pair, Verdict, ring_pairs
+from failslow.detect.stats import ranks_by_slot
+from failslow.detect.transfers import SlowChannel, TransferWatch
+from failslow.layout import Plan
+from failslow.measure import HardwareResult
+
+# Without tests, a link that the job has stopped using is given up on after this many steps.
+UNSEEN_STEPS = 200
+MOST_CHANNELS = 64
+
+
+@dataclass
+class _SlowLink:
+    first_step: int
+    evidence: tuple[str, ...]
+    keys: set[int] = field(default_factory=set)
+    """The channels that have shown it to be slow, and so can show it to be well."""
+    test_ms: float | None = None
+    unseen_for: int = 0
+
+
+def _sentence(channel: SlowChannel) -> str:
+    standard = "before" if channel.has_history else "in other such groups"
+    return (
+        f"Even the quickest transfer among {name_ranks(sorted(channel.ranks))} takes "
+        f"{channel.transfer_ms:.1f} ms, against {channel.usual_ms:.1f} ms {standard}."
+    )
+
+
+class LinkCause:
+    def __init__(self, can_test: bool) -> None:
+        self.transfers = TransferWatch()
+        self._can_test = can_test
+        self._links: dict[frozenset[int], _SlowLink] = {}
+        self._doubtful: list[SlowChannel] = []
+
+    @property
+    def has_doubts(self) -> bool:
+        return bool(self._doubtful)
+
+    def forget(self) -> None:
+        self._links.clear()
+        self._doubtful.clear()
+
+    def review(self, plan: Plan, slowed: bool, busy_slots: set[int], noisy: bool) -> None:
+        """Take in the latest timed traffic.
+
+        Transfers also slow down when a member is short of CPU (`busy_slots`) or when the whole
+        machine is (`noisy`), and they matter only when steps have `slowed`.
+        """
+        self._doubtful = []
+        channels = sorted(self.transfers.slow, key=lambda channel: len(channel.ranks))
+        explained: list[frozenset[int]] = []
+        for channel in channels[:MOST_CHANNELS]:
+            slots = frozenset(plan.slot_of(rank) for rank in channel.ranks)
+            inside = [link for ends, link in self._links.items() if ends <= slots]
+            for link in inside:
+                link.keys.add(channel.key)
+            if inside or not slowed or slots & busy_slots or any(e < slots for e in explained):
+                continue
+            explained.append(slots)
+            if self._can_test and (noisy or len(slots) > 2 or not channel.has_history):
+                self._doubtful.append(channel)
+            elif not noisy:
+                self._name(
+                    slots, _SlowLink(channel.first_step, (_sentence(channel),), {channel.key})
+                )
+        for ends, link in list(self._links.items()):
+            seen = [n for key in link.keys if (n := self.transfers.is_normal(key)) is not None]
+            link.unseen_for = 0 if seen else link.unseen_for + 1
+            if (seen and all(seen)) or (link.unseen_for > UNSEEN_STEPS and not self._can_test):
+                del self._links[ends]
+
+    def _name(self, slots: frozenset[int], link: _SlowLink) -> None:
+        for wider in [ends for ends in self._links if slots < ends]:
+            link.keys |= self._links.pop(wider).keys
+        self._links[slots] = link
+
+    def doubtful_pairs(self) -> list[Pair]:
+        return [pair for channel in self._doubtful for pair in ring_pairs(channel.ranks)]
+
+    def unseen_pairs(self, plan: Plan) -> list[Pair]:
+        """Slow links whose recovery the job's own traffic would not show."""
+        unseen = [ends for ends, link in self._links.items() if link.unseen_for or not link.keys]
+        return [
+            pair
+            for ends in unseen
+            for pair in ring_pairs(sorted(ranks_by_slot(plan, list(ends)).values()))
+        ]
+
+    def take_result(
+        self, result: HardwareResult, clear: Verdict, faint: Verdict, plan: Plan, step: int
+    ) -> None:
+        """`faint` holds pairs that stand out too little to be named on the test's word alone."""
+        for pair, ms in result.transfer_ms.items():
+            ends = frozenset(plan.slot_of(rank) for rank in pair)
+            link = self._links.get(ends)
+            if link and pair not in faint.slow_pairs:
+                # With no other pair to compare it with, it must beat its own slow time.
+                alone = len(result.transfer_ms) == 1
+                link.test_ms = link.test_ms or ms
+                if (link.unseen_for or not link.keys) and (not alone or ms < link.test_ms / 1.15):
+                    del self._links[ends]
+        for pair in clear.slow_pairs or faint.slow_pairs:
+            ends = frozenset(plan.slot_of(rank) for rank in pair)
+            channels = [c for c in self._doubtful if set(pair) <= set(c.ranks)]
+            partners_wait = pair in clear.slow_pairs and bool(result.matmul_ms)
+            if ends in self._links or set(pair) & set(clear.slow_ranks):
+                continue
+            if channels or partners_wait:
+                tested = [s for s in faint.evidence if f"ranks {pair[0]} and {pair[1]} " in s]
+                link = _SlowLink(
+                    min((channel.first_step for channel in channels), default=step),
+                    (*map(_sentence, channels[:1]), *tested),
+                    {channel.key for channel in channels},
+                    result.transfer_ms[pair],
+                )
+                self._name(ends, link)
+        self._doubtful = []
+
+    def finding(self, plan: Plan) -> Finding | None:
+        if not self._links:
+            return None
+        ranks = ranks_by_slot(plan, [slot for ends in self._links for slot in ends])
+        self._links = {ends: link for ends, link in self._links.items() if ends <= ranks.keys()}
+        if not self._links:
+            return None
+        links = list(self._links.values())
+        return Finding(
+            "link",
+            min(link.first_step for link in links),
+            tuple(sorted({ranks[slot] for ends in self._links for slot in ends})),
+            tuple(sentence for link in links[:MOST_NAMED] for sentence in link.evidence),
+        )

@@ -1,0 +1,60 @@
+"""What the policy is told it may do, and what it decides."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from failslow.layout import Plan
+
+Action = Literal["wait", "rebalance", "repartition", "reassign", "replace", "requeue"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the job can take at this step."""
+
+    can_rebalance: bool
+    can_repartition: bool
+    can_reassign: bool
+    spare_ready: bool
+    allow_requeue: bool
+    remaining_steps: int | None
+    startup_ms: float
+    """This job's measured cold start, the prior for a replacement."""
+    restart_ms: float
+    """The best estimate of a partial restart's pause, until one has been measured."""
+
+
+@dataclass(frozen=True)
+class Decision:
+    action: Action
+    plan: Plan
+    """The complete target. A repartition may change the micro-batches too."""
+    nodes: tuple[int, ...] = ()
+    """The nodes to replace, or to exclude on a requeue."""
+    reason: str = ""
+    predicted_ms: float = 0.0
+    current_ms: float = 0.0
+    revert: bool = False
+    """Going back, because the last plan did not help or because the fault has cleared."""
+
+
+def action_between(old: Plan, new: Plan) -> Action:
+    """The cheapest action that turns one plan into the other."""
+    if old.placement != new.placement:
+        return "reassign"
+    return "repartition" if old.layers != new.layers else "rebalance"
+
+
+def permitted(action: Action, options: Options) -> bool:
+    return {
+        "rebalance": options.can_rebalance,
+        "repartition": options.can_repartition,
+        "reassign": options.can_reassign,
+        "replace": options.spare_ready,
+        "requeue": options.allow_requeue and not options.spare_ready,
+    }[action]
+
+
+def repays(gain_ms: float, cost_ms: float, options: Options) -> bool:
+    """Whether enough steps remain for a gain in each to make up for the cost."""
+    return options.remaining_steps is None or gain_ms * options.remaining_steps > cost_ms

@@ -1,0 +1,116 @@
+"""Which remedy an open fault has earned: the cheapest whose cost it has already caused."""
+
+from collections import Counter
+from collections.abc import Sequence, Set
+from dataclasses import replace
+
+from failslow.layout import Plan
+from failslow.plan.decision import Action, Decision, Options, permitted, repays
+from failslow.plan.faults import Fault
+from failslow.plan.ledger import Ledger
+from failslow.plan.remedies import Remedies
+from failslow.plan.wording import duration, outlook
+
+LEAST_GAIN_FOR_NODES = {"replace": 0.05, "requeue": 0.1}
+# A remedy and one refinement are paid for by the episode's loss. Later moves must earn their own.
+PREPAID_MOVES = 2
+
+Rung = tuple[Decision, float]
+"""A remedy and its cost."""
+
+
+class Escalation:
+    def __init__(self, ledger: Ledger, act: bool) -> None:
+        self._ledger, self._act = ledger, act
+        self.has_remedy = False
+        """Whether the latest search found anything worth waiting for."""
+        # What the best remedy would have saved since the last move.
+        self._forgone_ms = 0.0
+        self._moves: Counter[Action] = Counter()
+        self._replaced: set[int] = set()
+        self._waited: set[int] = set()
+
+    def start_over(self) -> None:
+        self._forgone_ms = 0.0
+        self._moves.clear()
+        self._replaced.clear()
+
+    def keep_waiting_for(self, episodes: Set[int]) -> None:
+        self._waited &= episodes
+
+    def applied(self, decision: Decision) -> bool:
+        """Returns whether one fault has now caused this action suspiciously often."""
+        self._forgone_ms = 0.0
+        self._replaced.update(decision.nodes)
+        self._moves[decision.action] += 1
+        return self._moves[decision.action] > PREPAID_MOVES
+
+    def decide(
+        self, remedies: Remedies, faults: Sequence[Fault], home: Plan, options: Options
+    ) -> Decision | None:
+        rungs, too_late = self._rungs(remedies, faults, home, options)
+        self.has_remedy = bool(rungs)
+        if rungs:
+            self._forgone_ms += remedies.current_ms - rungs[-1][0].predicted_ms
+
+        def so_far(action: Action) -> str:
+            names = " and ".join(map(str, faults))
+            again = " since the last move" if self._moves[action] >= PREPAID_MOVES else ""
+            return f"So far {names} cost {duration(self._lost_ms(action, faults))}{again}"
+
+        due = [rung for rung in rungs if self._lost_ms(rung[0].action, faults) >= self._bar(*rung)]
+        if due:
+            # Advice is not applied, so the cheaper rungs stay on offer for ever.
+            offer, cost_ms = due[0] if self._act else due[-1]
+            reason = f"{so_far(offer.action)}; {outlook(remedies.plan, offer, cost_ms)}."
+            return replace(offer, reason=reason)
+
+        names = {fault.episode.detected_step for fault in faults}
+        if names <= self._waited:
+            return None
+        self._waited |= names
+        if rungs:
+            until, then = duration(self._bar(*rungs[0])), outlook(remedies.plan, *rungs[0])
+            why = f"{so_far(rungs[0][0].action)}; waiting until that reaches {until}, when {then}."
+        elif too_late:
+            left = f"the {options.remaining_steps} steps left would not repay it"
+            why = f"{so_far('wait')}; {outlook(remedies.plan, *too_late[0])}, but {left}."
+        else:
+            step = duration(remedies.current_ms)
+            why = f"{so_far('wait')}; no available remedy clearly beats {step} a step."
+        return Decision("wait", remedies.plan, (), why, remedies.current_ms, remedies.current_ms)
+
+    def _rungs(
+        self, remedies: Remedies, faults: Sequence[Fault], home: Plan, options: Options
+    ) -> tuple[list[Rung], list[Rung]]:
+        """Remedies that clearly beat the cheaper ones: those that would repay, and the others."""
+
+        def usable(action: Action) -> bool:
+            return permitted(action, options) and not self._ledger.barred(action)
+
+        rungs: list[Rung] = []
+        too_late: list[Rung] = []
+        to_beat_ms = remedies.current_ms
+        for offer in remedies.ladder(faults, home, usable):
+            gain_ms = to_beat_ms - offer.predicted_ms
+            margin = max(remedies.margin, LEAST_GAIN_FOR_NODES.get(offer.action, 0.0))
+            if gain_ms <= margin * to_beat_ms or self._replaced & set(offer.nodes):
+                continue
+            cost_ms = self._ledger.cost_ms(offer.action, options, remedies.current_ms)
+            if repays(gain_ms, cost_ms, options):
+                rungs.append((offer, cost_ms))
+                to_beat_ms = offer.predicted_ms
+            else:
+                too_late.append((offer, cost_ms))
+        return rungs, too_late
+
+    def _lost_ms(self, action: Action, faults: Sequence[Fault]) -> float:
+        if self._moves[action] >= PREPAID_MOVES:
+            return self._forgone_ms
+        # A spare also cures a fault that keeps coming back, so its earlier episodes count.
+        losses = [f.episode.lost_ms + f.earlier_ms * (action == "replace") for f in faults]
+        return max(self._forgone_ms, *losses)
+
+    def _bar(self, offer: Decision, cost_ms: float) -> float:
+        """The loss at which a remedy is due. New nodes are never undone, so they cannot thrash."""
+        return cost_ms if offer.nodes else cost_ms * self._ledger.patience

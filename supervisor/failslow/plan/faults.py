@@ -1,0 +1,71 @@
+"""The open episodes that a plan can do something about, tied to slots."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from statistics import median
+
+from failslow.layout import Layout, Plan
+from failslow.measure import Episode, Step
+from failslow.plan.wording import listed
+
+
+@dataclass(frozen=True)
+class Fault:
+    episode: Episode
+    slots: tuple[int, ...]
+    healthy_ms: float
+    """The step time just before the episode."""
+    earlier_ms: float
+    """What earlier episodes on the same slots have cost."""
+
+    def __str__(self) -> str:
+        ranks = listed("rank", self.episode.ranks)
+        if self.episode.cause == "stage_imbalance":
+            return "the imbalance between stages"
+        if self.episode.cause == "link":
+            return f"the slow link at {ranks}" if self.slots else "a slow link"
+        return f"slow compute on {ranks}" if self.slots else "slow compute"
+
+
+class Faults:
+    """An episode's ranks are turned into slots when first named, since ranks may move later."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        self._open: dict[int, Fault] = {}
+        self._earlier_ms: dict[tuple[int, ...], float] = {}
+        self._times: deque[tuple[int, float, Plan]] = deque(maxlen=256)
+
+    def update(self, step: Step, episodes: Sequence[Episode]) -> list[Fault]:
+        if step.routine and step.time_ms > 0:
+            self._times.append((step.step, step.time_ms, step.plan))
+        found = {
+            episode.detected_step: self._locate(episode, step)
+            for episode in episodes
+            if not episode.ended and episode.cause in ("compute", "link", "stage_imbalance")
+        }
+        for name, fault in self._open.items():
+            if name not in found and fault.slots:
+                self._earlier_ms[fault.slots] = fault.earlier_ms + fault.episode.lost_ms
+        self._open = found
+        return list(found.values())
+
+    def forget(self) -> None:
+        """For when hardware has been replaced."""
+        self._earlier_ms.clear()
+        self._open.clear()
+
+    def _locate(self, episode: Episode, step: Step) -> Fault:
+        known = self._open.get(episode.detected_step)
+        if known and known.episode.ranks == episode.ranks:
+            return replace(known, episode=episode)
+        ranks = [rank for rank in episode.ranks if 0 <= rank < self._layout.world_size]
+        slots = tuple(step.plan.slot_of(rank) for rank in ranks)
+        earlier_ms = self._earlier_ms.get(slots, 0.0)
+        if known:
+            return Fault(episode, slots, known.healthy_ms, earlier_ms)
+        before = [row for row in self._times if row[0] < episode.first_step][-16:]
+        times = [ms for _, ms, plan in before if plan == step.plan]
+        healthy_ms = median(times) if times else step.time_ms / max(episode.slowdown, 1.0)
+        return Fault(episode, slots, healthy_ms, earlier_ms)

@@ -1,0 +1,121 @@
+"""What communication costs, and which ranks exchange how much, from a step's traffic rows."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from failslow.layout import Layout
+from failslow.measure import Clock, Step
+
+Pair = tuple[int, int]
+
+# Stand-ins for bytes where traffic is not measured. Only their order matters.
+ASSUMED_PIPELINE_BYTES, ASSUMED_GRADIENT_BYTES = 1.0, 20.0
+
+
+@dataclass(frozen=True)
+class LinkCosts:
+    """Transfer times without the waiting for late peers. Arrays are [stage, replica]."""
+
+    hop_ms: np.ndarray
+    """One micro-batch, to or from the next stage."""
+    tensor_ms: np.ndarray
+    """Tensor-parallel collectives of one layer and micro-batch."""
+    gradient_ms: float
+    """The slowest stage's gradient reduction."""
+
+
+def link_costs(layout: Layout, steps: Sequence[Step], passes: np.ndarray) -> LinkCosts:
+    """The median over `steps`, in which each group ran `passes` layers × micro-batches."""
+    if not steps:
+        return LinkCosts(np.zeros(passes.shape), np.zeros(passes.shape), 0.0)
+    hops, tensors, gradients = zip(*(_transfers(layout, step) for step in steps), strict=True)
+    return LinkCosts(
+        np.median(hops, axis=0), np.median(tensors, axis=0) / passes, float(np.median(gradients))
+    )
+
+
+def _transfers(layout: Layout, step: Step) -> tuple[np.ndarray, np.ndarray, float]:
+    assert step.traffic is not None
+    rows = step.traffic
+    rows = rows[(rows["clock"] != Clock.ENQUEUE) & (rows["total_ms"] >= 0)]
+    rows = rows[(rows["rank"] >= 0) & (rows["rank"] < layout.world_size)]
+    hop = np.full(layout.pp * layout.dp, np.inf)
+    tensor = np.zeros(layout.pp * layout.dp)
+    gradient = 0.0
+
+    sends = rows[(rows["peer"] >= 0) & (rows["quickest_ms"] >= 0)]
+    here, there = sends["rank"] // layout.tp, _peers(step, sends) // layout.tp
+    adjacent = (there >= 0) & (np.abs(here - there) == layout.dp)
+    np.minimum.at(hop, np.minimum(here, there)[adjacent], sends["quickest_ms"][adjacent])
+    hop[np.isinf(hop)] = 0
+
+    # The member that spent least in a collective waited for nobody.
+    collectives = rows[rows["peer"] < 0]
+    names, index = np.unique(collectives["communicator"], return_inverse=True)
+    least = np.full(len(names), np.inf)
+    np.minimum.at(least, index, collectives["total_ms"])
+    for name, ms in zip(names.tolist(), least.tolist(), strict=True):
+        communicator = step.communicators.get(name)
+        if communicator and communicator.kind == "tp":
+            tensor[communicator.ranks[0] // layout.tp] += ms
+        elif communicator and communicator.kind == "dp":
+            gradient = max(gradient, ms)
+    shape = (layout.pp, layout.dp)
+    return hop.reshape(shape), tensor.reshape(shape), gradient
+
+
+def _peers(step: Step, rows: np.ndarray) -> np.ndarray:
+    """The global rank at the other end of each send or receive; -1 where it is not known."""
+    members = {name: communicator.ranks for name, communicator in step.communicators.items()}
+    pairs = zip(rows["communicator"].tolist(), rows["peer"].tolist(), strict=True)
+    return np.array(
+        [members[name][peer] if peer < len(members.get(name, ())) else -1 for name, peer in pairs],
+        int,
+    )
+
+
+def exchanges(layout: Layout, step: Step | None) -> dict[Pair, float]:
+    """Bytes between pairs of ranks in different tensor-parallel groups, lower rank first.
+
+    A collective is taken to run as a ring in its communicator's order.
+    """
+    volume: dict[Pair, float] = defaultdict(float)
+
+    def add(a: int, b: int, size: float) -> None:
+        if a // layout.tp != b // layout.tp and min(a, b) >= 0 and max(a, b) < layout.world_size:
+            volume[min(a, b), max(a, b)] += size
+
+    def add_ring(ranks: Sequence[int], size: float) -> None:
+        for a, b in zip(ranks, (*ranks[1:], *ranks[:1]), strict=True):
+            add(a, b, size * 2 * (len(ranks) - 1) / len(ranks))
+
+    if step is not None and step.traffic is not None:
+        rows = step.traffic
+        # Several clocks may describe the same calls, and both ends report them.
+        largest: dict[tuple[int, int, int], float] = defaultdict(float)
+        sends, collectives = rows[rows["peer"] >= 0], rows[rows["peer"] < 0]
+        for (name, rank, size), peer in zip(
+            sends[["communicator", "rank", "bytes"]].tolist(),
+            _peers(step, sends).tolist(),
+            strict=True,
+        ):
+            key = (name, min(rank, peer), max(rank, peer))
+            largest[key] = max(largest[key], size)
+        for (_, a, b), size in largest.items():
+            add(a, b, size)
+        reduced: dict[int, float] = defaultdict(float)
+        for name, size in collectives[["communicator", "bytes"]].tolist():
+            reduced[name] = max(reduced[name], size)
+        for name, size in reduced.items():
+            if name in step.communicators:
+                add_ring(step.communicators[name].ranks, size)
+    if not any(volume.values()):
+        per_stage = layout.tp * layout.dp
+        for rank in range(layout.world_size):
+            add(rank, rank + per_stage, ASSUMED_PIPELINE_BYTES)
+            if layout.replica_of(rank) == 0:
+                add_ring(range(rank, rank + per_stage, layout.tp), ASSUMED_GRADIENT_BYTES)
+    return dict(volume)

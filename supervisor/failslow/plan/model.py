@@ -1,0 +1,81 @@
+"""The job's costs at one moment, able to predict the step time of any plan."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from failslow.layout import Layout, Plan
+from failslow.plan.costs import Costs
+from failslow.plan.links import LinkCosts
+
+
+def slots_of(plan: Plan, layout: Layout) -> np.ndarray:
+    return np.array(plan.placement) if plan.placement else np.arange(layout.world_size)
+
+
+def completed(plan: Plan, layout: Layout) -> Plan:
+    """Stand-ins for what the job has not told us: equal stages and a well-filled pipeline."""
+    return Plan(
+        plan.layers if len(plan.layers) == layout.pp else (1,) * layout.pp,
+        plan.micro_batches
+        if len(plan.micro_batches) == layout.dp
+        else (4 * layout.pp,) * layout.dp,
+        plan.placement,
+    )
+
+
+@dataclass(frozen=True)
+class Model:
+    layout: Layout
+    slot_ms: np.ndarray
+    """One layer and micro-batch on each slot."""
+    end_layers: np.ndarray
+    """Each rank's embedding or loss, in units of its slot's layer time."""
+    optimizer_layers: np.ndarray
+    """Each rank's update of one layer, in the same units."""
+    forward_share: float
+    data_ms: float
+    links: LinkCosts
+    measured_ms: float
+    """The step time of the plan in force."""
+    error: float
+    """The standard error of a prediction, as a share of it."""
+    scale: float = 1.0
+    overhead_ms: float = 0.0
+
+    def costs(self, plan: Plan) -> Costs:
+        rank_ms = self.slot_ms[slots_of(plan, self.layout)]
+
+        def slowest_member(values: np.ndarray) -> np.ndarray:
+            return values.reshape(self.layout.pp, self.layout.dp, self.layout.tp).max(axis=2)
+
+        return Costs(
+            slowest_member(rank_ms) + self.links.tensor_ms,
+            slowest_member(rank_ms * self.end_layers),
+            self.links.hop_ms,
+            slowest_member(rank_ms * self.optimizer_layers),
+            self.forward_share,
+        )
+
+    def predict(self, plan: Plan) -> float:
+        plan = completed(plan, self.layout)
+        work_ms = self.costs(plan).step_ms(plan.layers, plan.micro_batches)
+        return self.scale * (work_ms + self.data_ms + self.links.gradient_ms) + self.overhead_ms
+
+    def calibrated(self, plan: Plan) -> "Model":
+        """Time that the parts do not explain is a fixed overhead; an excess is scaled away."""
+        parts_ms = replace(self, scale=1.0, overhead_ms=0.0).predict(plan)
+        return replace(
+            self,
+            scale=min(self.measured_ms / parts_ms, 1.0),
+            overhead_ms=max(self.measured_ms - parts_ms, 0.0),
+        )
+
+    def healed(self, slots: Collection[int]) -> "Model":
+        """As it would be if these slots ran like the others."""
+        others = np.delete(self.slot_ms, list(slots))
+        usual_ms = np.median(others) if len(others) else self.slot_ms.min()
+        slot_ms = self.slot_ms.copy()
+        slot_ms[list(slots)] = np.minimum(slot_ms[list(slots)], usual_ms)
+        return replace(self, slot_ms=slot_ms)

@@ -1,0 +1,244 @@
+"""When to act on a slowdown, with which remedy, and when to go back."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from failslow.layout import Layout, Plan, even_split
+from failslow.measure import Episode, Step
+from failslow.plan.decision import Decision, Options, action_between, permitted, repays
+from failslow.plan.escalation import Escalation
+from failslow.plan.estimator import Estimator
+from failslow.plan.faults import Fault, Faults
+from failslow.plan.ledger import Ledger
+from failslow.plan.model import Model
+from failslow.plan.remedies import LEAST_GAIN, Remedies
+from failslow.plan.track import WINDOW
+from failslow.plan.trial import Trial
+from failslow.plan.wording import duration, outlook
+
+__all__ = ["Decision", "Options", "Policy"]
+
+FEWEST_SAMPLES = 3
+# Steps to skip after a search that found nothing, with a fault open and without.
+IDLE_STEPS, IDLE_STEPS_WHEN_HEALTHY = 2, 6
+MOST_LATE_STEPS = 20
+BARRED_AFTER_FAILURE, BARRED_AFTER_OUT_OF_MEMORY, BARRED_AFTER_NO_HELP = 100, 4, 300
+LEAST_GAIN_FOR_OLD_PLACEMENT = 0.1
+
+
+class Policy:
+    """Call `observe` at every step, and answer each decision but "wait" with `applied` or `failed`.
+
+    With `act` false, decisions are advice: each is given once and none expects an answer.
+    """
+
+    def __init__(self, layout: Layout, ranks_per_node: int, act: bool) -> None:
+        self._ranks_per_node, self._act = ranks_per_node, act
+        self._estimator, self._faults, self._ledger = Estimator(layout), Faults(layout), Ledger()
+        self._escalation = Escalation(self._ledger, act)
+        self._plan = Plan()
+        # The division of work to come back to.
+        self._home: Plan | None = None
+        # The placement before a slow link was avoided, and its healthy step time.
+        self._old_placement: tuple[tuple[int, ...], float] | None = None
+        self._open: list[Fault] = []
+        self._episodes: frozenset[int] = frozenset()
+        self._outstanding: Trial | None = None
+        self._trial: Trial | None = None
+        self._undo: Decision | None = None
+        self._held = self._operator_chose = False
+        self._idle_steps = 0
+        # Steps of the old plan may still arrive after a decision is applied.
+        self._late_steps = 0
+        # What going back would have saved by now.
+        self._forgone_ms = 0.0
+        self._advised: list[Decision] = []
+
+    def observe(self, step: Step, episodes: Sequence[Episode], options: Options) -> Decision | None:
+        """`episodes` are the open ones."""
+        self._ledger.tick()
+        self._estimator.observe(step)
+        self._follow_plan(step.plan)
+        self._follow_episodes(step, episodes)
+        if self._late_steps:
+            self._late_steps -= 1
+        if self._held or self._outstanding or self._late_steps or not step.routine:
+            return None
+        if self._estimator.samples < FEWEST_SAMPLES:
+            return None
+        if not (self._open or self._trial or self._away() or self._old_placement):
+            return None
+        if self._idle_steps:
+            self._idle_steps -= 1
+            return None
+
+        remedies = Remedies(self._estimator, self._ranks_per_node, step.plan, options)
+        if self._trial:
+            decision = self._review(self._trial, remedies.model, options)
+        elif self._hardware_at_fault() or (self._open and not self._away()):
+            decision = self._escalation.decide(remedies, self._open, self._home_plan(), options)
+            self._idle_steps = 0 if self._escalation.has_remedy else IDLE_STEPS
+        else:
+            decision = self._go_back(remedies, options)
+        if decision and decision.action != "wait":
+            if not self._act:
+                return self._advise(decision, remedies)
+            self._outstanding = Trial(decision, step.plan, remedies.model, self._episodes)
+        return decision
+
+    def applied(self, decision: Decision, pause_ms: float) -> None:
+        """The decision is in force, after a pause of this length."""
+        self._ledger.note_pause(decision.action, pause_ms)
+        trial, self._outstanding = self._outstanding, None
+        if trial is None:
+            return
+        self._late_steps = MOST_LATE_STEPS if self._plan != decision.plan else 0
+        cleared = decision.revert and decision != self._undo
+        restless = self._escalation.applied(decision)
+        self._ledger.note_move(round_trip=cleared or restless)
+        self._forgone_ms, self._operator_chose = 0.0, False
+        if decision.nodes:
+            self._faults.forget()
+            self._estimator.forget_devices()
+        elif not decision.revert:
+            self._trial = trial
+        if decision.action == "reassign":
+            links = [fault.healthy_ms for fault in self._open if fault.episode.cause == "link"]
+            if decision.revert:
+                self._old_placement = None
+            elif links and not self._old_placement and not self._away():
+                self._old_placement = (trial.old_plan.placement, min(links))
+        elif cleared or not self._hardware_at_fault():
+            self._home = decision.plan
+
+    def failed(self, decision: Decision, out_of_memory: bool) -> None:
+        """The decision was refused or rolled back."""
+        trial, self._outstanding = self._outstanding, None
+        if out_of_memory:
+            self._estimator.memory.ran_out(trial.old_plan if trial else self._plan, decision.plan)
+        learnt = out_of_memory and decision.action in ("rebalance", "repartition")
+        self._ledger.bar(decision, BARRED_AFTER_OUT_OF_MEMORY if learnt else BARRED_AFTER_FAILURE)
+
+    def note_pause(self, action: str, pause_ms: float) -> None:
+        """A pause that was measured on an operator's request."""
+        self._ledger.note_pause(action, pause_ms)
+
+    def hold(self) -> None:
+        """An operator has chosen: decide nothing until `release`."""
+        self._held = self._operator_chose = True
+        self._trial = self._old_placement = None
+
+    def release(self) -> None:
+        self._held, self._trial = False, None
+        self._forgone_ms = 0.0
+        self._advised.clear()
+
+    def _follow_plan(self, plan: Plan) -> None:
+        if plan == self._plan and self._home is not None:
+            return
+        home = plan if self._home is None else self._home
+        if sum(home.layers) != sum(plan.layers):
+            home = replace(home, layers=plan.layers)
+        total, replicas = sum(plan.micro_batches), len(plan.micro_batches)
+        if sum(home.micro_batches) != total:
+            # The global batch has changed, as in a ramp-up.
+            moved = replicas and home.micro_batches != self._plan.micro_batches
+            counts = even_split(total, replicas) if moved else plan.micro_batches
+            home = replace(home, micro_batches=counts)
+        self._plan, self._home = plan, home
+        self._idle_steps = self._late_steps = 0
+
+    def _follow_episodes(self, step: Step, episodes: Sequence[Episode]) -> None:
+        was_at_fault = self._hardware_at_fault()
+        self._open = self._faults.update(step, episodes)
+        names = frozenset(episode.detected_step for episode in episodes)
+        if was_at_fault != self._hardware_at_fault() or (self._episodes and not names):
+            self._forgone_ms, self._idle_steps = 0.0, 0
+            self._advised.clear()
+            self._escalation.start_over()
+        self._episodes = names
+        self._escalation.keep_waiting_for(names)
+        # These slow a step in ways that the old plan's prediction cannot follow.
+        if self._trial and any(
+            episode.cause in ("link", "data_imbalance")
+            and episode.detected_step not in self._trial.episodes
+            and self._trial.decision.action != "reassign"
+            for episode in episodes
+        ):
+            self._trial = None
+
+    def _hardware_at_fault(self) -> bool:
+        return any(fault.episode.cause != "stage_imbalance" for fault in self._open)
+
+    def _home_plan(self) -> Plan:
+        return self._home or self._plan
+
+    def _away(self) -> bool:
+        home, plan = self._home_plan(), self._plan
+        return (home.layers, home.micro_batches) != (plan.layers, plan.micro_batches)
+
+    def _review(self, trial: Trial, model: Model, options: Options) -> Decision | None:
+        if self._plan != trial.decision.plan:
+            self._trial = None
+            return None
+        verdict = trial.judge(model, self._estimator.samples, self._estimator.step_error())
+        if verdict is not False:
+            self._trial = None
+        if isinstance(verdict, bool):
+            return None
+        self._ledger.bar(trial.decision, BARRED_AFTER_NO_HELP)
+        if not permitted(verdict.action, options):
+            return None
+        # A plan that changed nothing is undone too, unless the job is about to end.
+        gain_ms = max(verdict.current_ms - verdict.predicted_ms, LEAST_GAIN * verdict.current_ms)
+        cost_ms = self._ledger.cost_ms(verdict.action, options, verdict.current_ms)
+        self._undo = verdict if repays(gain_ms, cost_ms, options) else None
+        return self._undo
+
+    def _go_back(self, remedies: Remedies, options: Options) -> Decision | None:
+        current_ms = remedies.current_ms
+        if self._away():
+            target = remedies.healthy_plan(self._home_plan(), remedies.model)
+            predicted_ms = remedies.model.predict(target)
+            gain_ms = current_ms - predicted_ms
+            if self._operator_chose and gain_ms <= remedies.margin * current_ms:
+                self._home = self._plan
+                return None
+            worthwhile = target != self._plan and gain_ms > -remedies.margin * current_ms
+        else:
+            assert self._old_placement
+            placement, predicted_ms = self._old_placement
+            target, gain_ms = replace(self._plan, placement=placement), current_ms - predicted_ms
+            # An idle link cannot be seen to recover, so a placement that costs little stays.
+            least = max(LEAST_GAIN_FOR_OLD_PLACEMENT, 4 * self._estimator.step_error())
+            worthwhile = target != self._plan and gain_ms > least * current_ms
+            if not worthwhile and self._estimator.samples >= WINDOW:
+                self._old_placement = None
+
+        action = action_between(self._plan, target)
+        cost_ms = self._ledger.cost_ms(action, options, current_ms)
+        gain_ms = max(gain_ms, LEAST_GAIN * current_ms)
+        usable = permitted(action, options) and not self._ledger.barred(action, revert=True)
+        if not (worthwhile and usable and repays(gain_ms, cost_ms, options)):
+            self._idle_steps = IDLE_STEPS_WHEN_HEALTHY
+            return None
+        self._forgone_ms += gain_ms
+        if self._forgone_ms < cost_ms * self._ledger.patience:
+            return None
+        back = Decision(action, target, (), "", predicted_ms, current_ms, revert=True)
+        so_far = f"With no fault open, this plan has cost {duration(self._forgone_ms)}"
+        return replace(back, reason=f"{so_far}; {outlook(self._plan, back, cost_ms)}.")
+
+    def _advise(self, decision: Decision, remedies: Remedies) -> Decision | None:
+        self._idle_steps = IDLE_STEPS
+        for old in self._advised:
+            if (old.action, old.nodes) != (decision.action, decision.nodes):
+                continue
+            if decision.action not in ("rebalance", "repartition"):
+                return None
+            # Noise moves the best plan about; earlier advice stands while it is nearly as good.
+            margin = 2 * remedies.margin
+            if remedies.model.predict(old.plan) * (1 - margin) <= decision.predicted_ms:
+                return None
+        self._advised.append(decision)
+        return decision

@@ -1,0 +1,63 @@
+"""The present level of noisy measurements that now and then jump."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+
+WINDOW = 24
+# A change is a jump when it exceeds three times the noise, kept between these shares.
+SMALLEST_JUMP, CERTAIN_JUMP = 0.04, 0.3
+
+
+@dataclass(frozen=True)
+class Level:
+    value: np.ndarray
+    """NaN where nothing was ever measured."""
+    error: np.ndarray
+    """The standard error, as a share of the value."""
+
+
+class Track:
+    """Many series at once. A spike is ignored, and a jump is followed from its second sample."""
+
+    def __init__(self) -> None:
+        self._samples: deque[np.ndarray] = deque(maxlen=WINDOW)
+
+    def __len__(self) -> int:
+        return len(self._samples)
+
+    def add(self, values: np.ndarray) -> None:
+        """A series that is NaN keeps its last value."""
+        known = np.isfinite(values) & (values >= 0)
+        if known.any():
+            last = self._samples[-1] if self._samples else np.nan
+            self._samples.append(np.where(known, values, last).astype(np.float32))
+
+    def clear(self) -> None:
+        self._samples.clear()
+
+    def level(self, size: int) -> Level:
+        if not self._samples:
+            return Level(np.full(size, np.nan), np.zeros(size))
+        samples = np.array(self._samples)[::-1]
+        for age in range(1, len(samples)):
+            np.copyto(samples[age], samples[age - 1], where=np.isnan(samples[age]))
+        noise = _noise(samples)
+        if len(samples) >= 3:
+            a, b, c = samples[:-2], samples[1:-1], samples[2:]
+            samples = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+        jump = 1 + np.clip(3 * noise, SMALLEST_JUMP, CERTAIN_JUMP)
+        near = (samples <= samples[0] * jump) & (samples * jump >= samples[0])
+        since_jump = np.logical_and.accumulate(near, axis=0)
+        count = np.maximum(since_jump.sum(axis=0), 1)
+        value = (samples * since_jump).sum(axis=0, dtype=float) / count
+        return Level(value, noise / np.sqrt(count + 1))
+
+
+def _noise(samples: np.ndarray) -> float:
+    """Relative standard deviation, from successive differences so that jumps hardly count."""
+    logs = np.log(samples[:, samples.min(axis=0) > 0][:, :256])
+    changes = np.abs(np.diff(logs, axis=0))
+    # For normal noise the median absolute difference is 0.954 deviations.
+    return float(np.median(changes)) / 0.954 if changes.size else 0.0

@@ -1,0 +1,54 @@
+"""Whether a plan that was applied has helped."""
+
+from dataclasses import dataclass, replace
+
+from failslow.layout import Plan
+from failslow.plan.decision import Decision, action_between
+from failslow.plan.model import Model
+from failslow.plan.wording import change, duration
+
+FEWEST_SAMPLES, MOST_SAMPLES = 4, 16
+
+
+@dataclass(frozen=True)
+class Trial:
+    decision: Decision
+    old_plan: Plan
+    old_model: Model
+    episodes: frozenset[int]
+    """Those that were open when it was decided."""
+
+    def judge(self, model: Model, samples: int, step_error: float) -> Decision | bool:
+        """True to keep the plan, False to watch it longer, or the decision that undoes it."""
+        if samples < FEWEST_SAMPLES:
+            return False
+        # Devices as they are now, all else as it was: a fault that has grown or cleared since
+        # then moves both the old plan's time and the promise.
+        old = self.old_model
+        then = replace(
+            model,
+            links=old.links,
+            data_ms=old.data_ms,
+            scale=old.scale,
+            overhead_ms=old.overhead_ms,
+        )
+        old_ms, promised_ms = then.predict(self.old_plan), then.predict(self.decision.plan)
+        promised_ms += self.decision.predicted_ms - old.predict(self.decision.plan)
+        measured_ms = model.measured_ms
+        noise_ms = measured_ms * max(step_error, model.error, old.error)
+
+        if promised_ms >= old_ms or measured_ms < old_ms - 2 * noise_ms - 0.01 * old_ms:
+            return True
+        clearly_worse = measured_ms > old_ms * 1.01 + 4 * noise_ms
+        if not clearly_worse and samples < MOST_SAMPLES:
+            return measured_ms <= promised_ms
+        if measured_ms < old_ms * 0.99 or measured_ms < promised_ms * 1.01 + 3 * noise_ms:
+            return True
+        action = action_between(self.decision.plan, self.old_plan)
+        back = Decision(action, self.old_plan, (), "", old_ms, measured_ms, revert=True)
+        reason = (
+            f"The last plan did not help: a step takes {duration(measured_ms)} against "
+            f"{duration(promised_ms)} predicted, and {change(self.decision.plan, back)} should "
+            f"give {duration(old_ms)}."
+        )
+        return replace(back, reason=reason)

@@ -1,0 +1,224 @@
+"""A seeded stand-in for a training job, with a 1F1B schedule that is run event by event."""
+
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+import numpy as np
+
+from failslow.layout import Layout, Plan, even_split
+from failslow.measure import TRAFFIC_ROW, Clock, Communicator, Episode, Step, rank_rows
+from failslow.plan.policy import Options, Policy
+
+OPTIONS = Options(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
+GRADIENT_BYTES, ACTIVATION_BYTES = 4_000_000, 20_000
+
+
+def run_1f1b(forward, backward, count):
+    """Each stage works through Megatron's order of passes, as soon as each one's input exists."""
+    stages = len(forward)
+    queues = []
+    for stage in range(stages):
+        warm_up = min(stages - stage - 1, count)
+        queue = [("F", index) for index in range(warm_up)]
+        for index in range(count - warm_up):
+            queue += [("F", warm_up + index), ("B", index)]
+        queues.append(queue + [("B", index) for index in range(count - warm_up, count)])
+    done, clock = {}, [0.0] * stages
+    while any(queues):
+        for stage, queue in enumerate(queues):
+            while queue:
+                kind, index = queue[0]
+                source = stage - 1 if kind == "F" else stage + 1
+                ready = done.get((kind, index, source)) if 0 <= source < stages else 0.0
+                if ready is None:
+                    break
+                took = forward[stage] if kind == "F" else backward[stage]
+                clock[stage] = done[kind, index, stage] = max(clock[stage], ready) + took
+                queue.pop(0)
+    return max(clock)
+
+
+def compositions(total, parts):
+    if parts == 1:
+        return [(total,)]
+    firsts = range(1, total - parts + 2)
+    return [(first, *rest) for first in firsts for rest in compositions(total - first, parts - 1)]
+
+
+@dataclass
+class Job:
+    """Tests change `slow`, `slow_link` and the rest between calls of `run`."""
+
+    layout: Layout
+    layers: int = 16
+    micro_batches: int = 16
+    noise: float = 0.005
+    seed: int = 0
+    act: bool = True
+    loss_layers: float = 0.2
+    ranks_per_node: int = 4
+    options: Options = OPTIONS
+    pause_ms: float = 2000
+    sample_every: int = 1
+    capacity_mb: float = 1e6
+    slow: dict = field(default_factory=dict)
+    slow_link: tuple = ()
+    link_ms_per_mb: float = 50
+    cause: str = ""
+    """An episode of this cause is open whenever no device or link is slow."""
+    penalty_ms = staticmethod(lambda plan: 0.0)
+    """Time that no measurement explains."""
+    outcome = staticmethod(lambda decision: "applied")
+
+    def __post_init__(self):
+        layout = self.layout
+        self.plan = self.healthy_plan = Plan(
+            even_split(self.layers, layout.pp), even_split(self.micro_batches, layout.dp)
+        )
+        self.policy = Policy(layout, self.ranks_per_node, self.act)
+        self.random = np.random.default_rng(self.seed)
+        self.layer_ms = 450 / (self.plan.layers[0] * (self.plan.micro_batches[0] + layout.pp - 1))
+        self.step, self.clock_ms, self.decisions = 0, 0.0, []
+        self.episode, self.state, self.since, self.lost_ms = None, "", 0, 0.0
+        self.healthy_ms = self.true_ms()
+        grid = np.arange(layout.world_size).reshape(layout.pp, layout.dp, layout.tp)
+        groups = [("dp", ranks) for ranks in grid.transpose(0, 2, 1).reshape(-1, layout.dp)]
+        groups += [("pp", ranks) for ranks in grid.reshape(layout.pp, -1).T]
+        self.communicators = {
+            name: Communicator(tuple(ranks.tolist()), kind)
+            for name, (kind, ranks) in enumerate(groups)
+            if len(ranks) > 1
+        }
+
+    @property
+    def moves(self):
+        return [decision for _, decision in self.decisions if decision.action != "wait"]
+
+    def true_ms(self, plan=None):
+        return self._times(plan or self.plan, 1.0)[0]
+
+    def best_ms(self):
+        return min(
+            self.true_ms(Plan(layers, counts))
+            for layers in compositions(self.layers, self.layout.pp)
+            for counts in compositions(self.micro_batches, self.layout.dp)
+        )
+
+    def run(self, steps):
+        for _ in range(steps):
+            step = self.measure()
+            decision = self.policy.observe(step, self._detect(step), self.options)
+            if decision:
+                self.decisions.append((self.step, decision))
+                if self.act and decision.action != "wait":
+                    self._carry_out(decision)
+        return self
+
+    def measure(self):
+        self.step += 1
+        size = self.layout.world_size
+        jitter = np.exp(self.random.normal(0, self.noise, size))
+        time_ms, in_layers, compute = self._times(self.plan, jitter)
+        time_ms *= np.exp(self.random.normal(0, self.noise / 3))
+        self.clock_ms += time_ms
+        rows = rank_rows(size)
+        if self.step % self.sample_every == 0:
+            rows["layer_ms"], rows["compute_ms"] = in_layers, compute
+            rows["forward_ms"], rows["backward_ms"] = compute / 3, compute * 2 / 3
+        rows["memory_used_mb"] = self.used_mb(self.plan)
+        rows["memory_free_mb"] = self.capacity_mb - rows["memory_used_mb"]
+        return Step(
+            self.step,
+            time_ms,
+            plan=self.plan,
+            ranks=rows,
+            traffic=self._traffic(),
+            communicators=self.communicators,
+        )
+
+    def used_mb(self, plan):
+        ranks = np.arange(self.layout.world_size)
+        stage = self.layout.stage_of(ranks)
+        counts = np.array(plan.micro_batches)[self.layout.replica_of(ranks)]
+        in_flight = np.minimum(self.layout.pp - stage, counts)
+        return 100 + np.array(plan.layers)[stage] * (200 + 100 * in_flight)
+
+    def _transfer_ms(self, plan, a, b, size):
+        slow = {plan.slot_of(a), plan.slot_of(b)} == set(self.slow_link)
+        return size / 1e6 * (self.link_ms_per_mb if slow else 1)
+
+    def _reduce_ms(self, plan, ranks):
+        ring = zip(ranks, (*ranks[1:], ranks[0]), strict=True)
+        return max(self._transfer_ms(plan, a, b, GRADIENT_BYTES) for a, b in ring)
+
+    def _times(self, plan, jitter):
+        layout = self.layout
+        ranks = np.arange(layout.world_size)
+        stage, replica = layout.stage_of(ranks), layout.replica_of(ranks)
+        pace = self.layer_ms * jitter * np.array([self.slow.get(plan.slot_of(r), 1) for r in ranks])
+        in_layers = pace * np.array(plan.layers)[stage]
+        work = in_layers + pace * self.loss_layers * (stage == layout.pp - 1)
+        groups = work.reshape(layout.pp, layout.dp, layout.tp).max(axis=2)
+        slowest = 0.0
+        for index, count in enumerate(plan.micro_batches):
+            line = [layout.rank_at(each, index) for each in range(layout.pp)]
+            hops = [self._transfer_ms(plan, a, b, ACTIVATION_BYTES) for a, b in pairwise(line)]
+            forward = groups[:, index] / 3 + [*hops, 0]
+            backward = groups[:, index] * 2 / 3 + [0, *hops]
+            slowest = max(slowest, run_1f1b(forward.tolist(), backward.tolist(), count))
+        reduce_ms = max(
+            self._reduce_ms(plan, [layout.rank_at(each, index) for index in range(layout.dp)])
+            for each in range(layout.pp)
+        )
+        counts = np.array(plan.micro_batches)[replica]
+        time_ms = slowest + reduce_ms * (layout.dp > 1) + 20 + self.penalty_ms(plan)
+        return time_ms, in_layers * counts, work * counts
+
+    def _traffic(self):
+        rows = []
+        for name, communicator in self.communicators.items():
+            ranks = communicator.ranks
+            for index, rank in enumerate(ranks):
+                if communicator.kind == "dp":
+                    ms = self._reduce_ms(self.plan, ranks) + 30 * index
+                    rows.append((rank, name, -1, Clock.BLOCKING, 1, GRADIENT_BYTES, ms, ms))
+                    continue
+                calls = 2 * self.plan.micro_batches[self.layout.replica_of(rank)]
+                for peer in {index - 1, index + 1} & set(range(len(ranks))):
+                    ms = self._transfer_ms(self.plan, rank, ranks[peer], ACTIVATION_BYTES)
+                    ms += 5 * (peer > index)
+                    size = calls * ACTIVATION_BYTES
+                    rows.append((rank, name, peer, Clock.BLOCKING, calls, size, calls * ms, ms))
+        return np.array(rows, TRAFFIC_ROW)
+
+    def _detect(self, step):
+        """Names the true cause, three steps after it starts or ends."""
+        state, slots = self.cause, ()
+        if self.slow:
+            state, slots = "compute", tuple(self.slow)
+        elif self.slow_link and self.true_ms() > 1.1 * self.healthy_ms:
+            state, slots = "link", self.slow_link
+        if state != self.state:
+            self.state, self.since, self.lost_ms = state, self.step, 0.0
+        if slots:
+            self.lost_ms += step.time_ms - self.healthy_ms
+        if self.step == self.since + 3:
+            ranks = tuple(self.plan.rank_in(slot) for slot in slots)
+            slowdown = step.time_ms / self.healthy_ms
+            found = Episode(self.since, self.step, self.step, slowdown, state, ranks)
+            self.episode = found if state else None
+        if self.episode and state:
+            self.episode = replace(self.episode, last_step=self.step, lost_ms=self.lost_ms)
+        return [self.episode] if self.episode else []
+
+    def _carry_out(self, decision):
+        outcome = self.outcome(decision)
+        if outcome == "applied":
+            pause_ms = 0 if decision.action == "rebalance" else self.pause_ms
+            self.plan = decision.plan
+            self.clock_ms += pause_ms
+            kept = [slot for slot in self.slow if slot // self.ranks_per_node not in decision.nodes]
+            self.slow = {slot: self.slow[slot] for slot in kept}
+            self.policy.applied(decision, pause_ms)
+        elif outcome != "unanswered":
+            self.policy.failed(decision, out_of_memory=outcome == "out of memory")

@@ -41,6 +41,8 @@ class Escalation:
     def applied(self, decision: Decision) -> bool:
         """Returns whether one fault has now caused this action suspiciously often."""
         self._forgone_ms = 0.0
+        if decision.revert:
+            return False
         self._replaced.update(decision.nodes)
         self._moves[decision.action] += 1
         return self._moves[decision.action] > PREPAID_MOVES

@@ -6,7 +6,7 @@ import numpy as np
 
 from failslow.layout import Layout, Plan
 from failslow.measure import Step
-from failslow.plan.links import link_costs
+from failslow.plan.links import Traffic, link_costs
 from failslow.plan.memory import Memory
 from failslow.plan.model import Model, completed, slots_of
 from failslow.plan.track import Level, Track
@@ -20,7 +20,7 @@ class Estimator:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.memory = Memory(layout)
-        self.traffic: deque[Step] = deque(maxlen=3)
+        self.traffic: deque[Traffic] = deque(maxlen=3)
         """The latest steps with traffic rows under the plan in force."""
         self._slot_ms, self._end_layers, self._optimizer_layers = Track(), Track(), Track()
         self._forward_share, self._data_ms = Track(), Track()
@@ -39,7 +39,7 @@ class Estimator:
             return
         self._step_ms.add(np.array([step.time_ms]))
         if step.traffic is not None and len(step.traffic):
-            self.traffic.append(step)
+            self.traffic.append(Traffic(self.layout, step))
         if step.ranks is not None:
             self._observe_ranks(step.ranks, step.time_ms)
 
@@ -60,13 +60,11 @@ class Estimator:
             np.nan_to_num(self._optimizer_layers.level(size).value),
             float(np.nan_to_num(self._forward_share.level(1).value[0], nan=1 / 3)),
             float(np.nan_to_num(self._data_ms.level(1).value[0])),
-            link_costs(self.layout, self.traffic, passes),
+            link_costs(self.traffic, passes),
             measured_ms=float(step.value[0]),
+            measured_error=float(step.error[0]),
             error=float(slots.error.max() if len(self._slot_ms) else step.error[0]),
         ).calibrated(self._plan)
-
-    def step_error(self) -> float:
-        return float(self._calibration().level(1).error[0])
 
     def _calibration(self) -> Track:
         # Step times must come from the same steps as the compute times, or one would lag.

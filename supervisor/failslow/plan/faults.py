@@ -52,20 +52,21 @@ class Faults:
         return list(found.values())
 
     def forget(self) -> None:
-        """For when hardware has been replaced."""
+        """New hardware is not charged with what the old has lost."""
         self._earlier_ms.clear()
-        self._open.clear()
+        for name, fault in self._open.items():
+            self._open[name] = replace(fault, earlier_ms=-fault.episode.lost_ms)
 
     def _locate(self, episode: Episode, step: Step) -> Fault:
         known = self._open.get(episode.detected_step)
         if known and known.episode.ranks == episode.ranks:
             return replace(known, episode=episode)
         ranks = [rank for rank in episode.ranks if 0 <= rank < self._layout.world_size]
-        slots = tuple(step.plan.slot_of(rank) for rank in ranks)
+        slots = tuple(int(step.plan.slot_of(rank)) for rank in ranks)
         earlier_ms = self._earlier_ms.get(slots, 0.0)
         if known:
             return Fault(episode, slots, known.healthy_ms, earlier_ms)
         before = [row for row in self._times if row[0] < episode.first_step][-16:]
         times = [ms for _, ms, plan in before if plan == step.plan]
         healthy_ms = median(times) if times else step.time_ms / max(episode.slowdown, 1.0)
-        return Fault(episode, slots, healthy_ms, earlier_ms)
+        return Fault(episode, slots, float(healthy_ms), earlier_ms)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -27,14 +28,28 @@ class LinkCosts:
     """The slowest stage's gradient reduction."""
 
 
-def link_costs(layout: Layout, steps: Sequence[Step], passes: np.ndarray) -> LinkCosts:
-    """The median over `steps`, in which each group ran `passes` layers × micro-batches."""
-    if not steps:
+class Traffic:
+    """One step's traffic rows, reduced only when a plan is needed, and then only once."""
+
+    def __init__(self, layout: Layout, step: Step) -> None:
+        self._layout, self._step = layout, step
+
+    @cached_property
+    def transfers(self) -> tuple[np.ndarray, np.ndarray, float]:
+        return _transfers(self._layout, self._step)
+
+    @cached_property
+    def volume(self) -> dict[Pair, float]:
+        return exchanges(self._layout, self._step)
+
+
+def link_costs(recent: Sequence[Traffic], passes: np.ndarray) -> LinkCosts:
+    """The median over some steps, in which each group ran `passes` layers × micro-batches."""
+    if not recent:
         return LinkCosts(np.zeros(passes.shape), np.zeros(passes.shape), 0.0)
-    hops, tensors, gradients = zip(*(_transfers(layout, step) for step in steps), strict=True)
-    return LinkCosts(
-        np.median(hops, axis=0), np.median(tensors, axis=0) / passes, float(np.median(gradients))
-    )
+    hops, tensors, gradients = zip(*(traffic.transfers for traffic in recent), strict=True)
+    tensor_ms = np.median(tensors, axis=0) / np.maximum(passes, 1)
+    return LinkCosts(np.median(hops, axis=0), tensor_ms, float(np.median(gradients)))
 
 
 def _transfers(layout: Layout, step: Step) -> tuple[np.ndarray, np.ndarray, float]:

@@ -39,6 +39,8 @@ class Model:
     links: LinkCosts
     measured_ms: float
     """The step time of the plan in force."""
+    measured_error: float
+    """Its standard error, as a share of it."""
     error: float
     """The standard error of a prediction, as a share of it."""
     scale: float = 1.0

@@ -75,9 +75,10 @@ class Policy:
         remedies = Remedies(self._estimator, self._ranks_per_node, step.plan, options)
         if self._trial:
             decision = self._review(self._trial, remedies.model, options)
-        elif self._hardware_at_fault() or (self._open and not self._away()):
+        elif self._open and not (self._away() and remedies.cleared(self._open, self._home_plan())):
             decision = self._escalation.decide(remedies, self._open, self._home_plan(), options)
             self._idle_steps = 0 if self._escalation.has_remedy else IDLE_STEPS
+            self._forgone_ms = 0.0
         else:
             decision = self._go_back(remedies, options)
         if decision and decision.action != "wait":
@@ -181,7 +182,7 @@ class Policy:
         if self._plan != trial.decision.plan:
             self._trial = None
             return None
-        verdict = trial.judge(model, self._estimator.samples, self._estimator.step_error())
+        verdict = trial.judge(model, self._estimator.samples)
         if verdict is not False:
             self._trial = None
         if isinstance(verdict, bool):
@@ -210,7 +211,7 @@ class Policy:
             placement, predicted_ms = self._old_placement
             target, gain_ms = replace(self._plan, placement=placement), current_ms - predicted_ms
             # An idle link cannot be seen to recover, so a placement that costs little stays.
-            least = max(LEAST_GAIN_FOR_OLD_PLACEMENT, 4 * self._estimator.step_error())
+            least = max(LEAST_GAIN_FOR_OLD_PLACEMENT, 4 * remedies.model.measured_error)
             worthwhile = target != self._plan and gain_ms > least * current_ms
             if not worthwhile and self._estimator.samples >= WINDOW:
                 self._old_placement = None
@@ -226,7 +227,7 @@ class Policy:
         if self._forgone_ms < cost_ms * self._ledger.patience:
             return None
         back = Decision(action, target, (), "", predicted_ms, current_ms, revert=True)
-        so_far = f"With no fault open, this plan has cost {duration(self._forgone_ms)}"
+        so_far = f"Nothing is slow now, and this plan has cost {duration(self._forgone_ms)}"
         return replace(back, reason=f"{so_far}; {outlook(self._plan, back, cost_ms)}.")
 
     def _advise(self, decision: Decision, remedies: Remedies) -> Decision | None:

@@ -56,6 +56,17 @@ class Remedies:
             if usable(action) and any(fault.slots for fault in faults):
                 yield self._new_nodes(action, faults, home)
 
+    def cleared(self, faults: Sequence[Fault], home: Plan) -> bool:
+        """Whether no device or link is slow. The costs show a recovery before its episode ends."""
+        hardware = [fault for fault in faults if fault.episode.cause != "stage_imbalance"]
+        if any(fault.episode.cause == "link" or not fault.slots for fault in hardware):
+            return False
+        if not hardware:
+            return True
+        home = replace(home, placement=self.plan.placement)
+        healed_ms = self.model.healed(_slots(faults, "compute")).predict(home)
+        return self.model.predict(home) <= healed_ms * (1 + self.margin)
+
     def healthy_plan(self, home: Plan, model: Model) -> Plan:
         """The plan that ran while the job was healthy, unless another is clearly better."""
         best = self._best(model, rebalance=True)
@@ -99,7 +110,7 @@ class Remedies:
             self._ranks_per_node,
             self.plan,
             links,
-            exchanges(self._layout, traffic[-1] if traffic else None),
+            traffic[-1].volume if traffic else exchanges(self._layout, None),
             self._estimator.memory.needs(self._full),
         )
         if found is None:

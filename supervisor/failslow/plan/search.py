@@ -1,7 +1,7 @@
 """The best division of layers among stages and micro-batches among replicas.
 
 For a given layer split the best micro-batch counts are found exactly. Layer splits are all tried
-where they are few; otherwise the search descends from balanced splits, one layer move at a time.
+where they are few; otherwise the search explores from balanced splits, one layer move at a time.
 """
 
 from dataclasses import replace
@@ -12,11 +12,14 @@ import numpy as np
 
 from failslow.layout import Plan
 from failslow.plan.costs import Costs, Limits
+from failslow.plan.pipeline import STEADY_AFTER
 
 # In stage passes (splits × stages × replicas × micro-batches), so that no clock is needed.
 ENUMERATION_BUDGET = 2_000_000
-DESCENT_BUDGET = 4_000_000
-REPLICA_CLASSES = 6
+EXPLORATION_BUDGET = 3_000_000
+MOST_ROUNDS = 10
+# The fewest and the most kinds of replica that a large job is reduced to.
+REPLICA_CLASSES = (6, 16)
 
 
 def best_micro_batches(costs: Costs, limits: Limits, plan: Plan) -> Plan:
@@ -37,9 +40,9 @@ def best_plan(costs: Costs, limits: Limits, plan: Plan, rebalance: bool = True) 
     if comb(layers - 1, stages - 1) * stages * total <= ENUMERATION_BUDGET:
         splits = _all_splits(layers, stages)
         splits = splits[(splits <= limits.layers).all(axis=1)]
-        split, _ = _pick(splits, _step_ms(costs, splits, caps, np.ones(replicas), total), plan)
+        split = _pick(splits, _step_ms(costs, splits, caps, np.ones(replicas), total), plan)
     else:
-        split = _descend(costs, limits.layers, caps, plan)
+        split = _explore(costs, limits.layers, caps, plan)
     found = replace(plan, layers=tuple(split.tolist()))
     return best_micro_batches(costs, limits, found) if rebalance else found
 
@@ -78,10 +81,10 @@ def _step_ms(
     return _fill(costs, splits, caps, weights, total)[1] + costs.update_ms(splits)
 
 
-def _pick(splits: np.ndarray, times: np.ndarray, plan: Plan) -> tuple[np.ndarray, float]:
+def _pick(splits: np.ndarray, times: np.ndarray, plan: Plan) -> np.ndarray:
     """The quickest split; among equals, the nearest to the plan in force."""
     tied = splits[times <= times.min() * (1 + 1e-9)]
-    return tied[((tied - plan.layers) ** 2).sum(axis=1).argmin()], float(times.min())
+    return tied[((tied - plan.layers) ** 2).sum(axis=1).argmin()]
 
 
 def _all_splits(layers: int, stages: int) -> np.ndarray:
@@ -89,35 +92,43 @@ def _all_splits(layers: int, stages: int) -> np.ndarray:
     return np.diff(np.array(cuts), axis=1)
 
 
-def _descend(costs: Costs, max_layers: np.ndarray, caps: np.ndarray, plan: Plan) -> np.ndarray:
+def _explore(costs: Costs, max_layers: np.ndarray, caps: np.ndarray, plan: Plan) -> np.ndarray:
+    """Each round tries every one-layer move from the best split not yet moved from."""
     total, stages = sum(plan.micro_batches), len(plan.layers)
-    classes, class_caps, weights = _classes(costs, caps, total)
-    passes = stages * len(weights) * min(total // int(weights.sum()) + 2, 8 * stages)
     unit = np.eye(stages, dtype=int)
     moves = (unit[:, None] - unit[None])[unit == 0]
+    passes = max(len(moves), 1) * stages * min(total // len(caps) + 2, STEADY_AFTER * stages)
+    affordable = int(np.clip(EXPLORATION_BUDGET // (MOST_ROUNDS * passes), *REPLICA_CLASSES))
+    classes, class_caps, weights = _classes(costs, caps, total, affordable)
 
+    times: dict[tuple[int, ...], float] = {}
+    moved_from: set[tuple[int, ...]] = set()
     splits = np.vstack([plan.layers, _balanced_splits(classes, weights, max_layers, plan)])
-    best, best_ms = _pick(splits, _step_ms(classes, splits, class_caps, weights, total), plan)
-    for _ in range(max(2, DESCENT_BUDGET // (passes * max(len(moves), 1)))):
-        splits = best + moves
+    rounds = int(np.clip(EXPLORATION_BUDGET // (passes * len(weights)), 2, MOST_ROUNDS))
+    for _ in range(rounds + 1):
+        if new := [split for split in map(tuple, splits.tolist()) if split not in times]:
+            found = _step_ms(classes, np.array(new), class_caps, weights, total)
+            times.update(zip(new, found.tolist(), strict=True))
+        waiting = [split for split in times if split not in moved_from]
+        if not waiting:
+            break
+        start = min(waiting, key=times.__getitem__)
+        moved_from.add(start)
+        splits = start + moves
         splits = splits[((splits >= 1) & (splits <= max_layers)).all(axis=1)]
-        if not len(splits):
-            break
-        split, ms = _pick(splits, _step_ms(classes, splits, class_caps, weights, total), plan)
-        if ms >= best_ms * (1 - 1e-9):
-            break
-        best, best_ms = split, ms
-    return best
+    return _pick(np.array(list(times)), np.array(list(times.values())), plan)
 
 
-def _classes(costs: Costs, caps: np.ndarray, total: int) -> tuple[Costs, np.ndarray, np.ndarray]:
+def _classes(
+    costs: Costs, caps: np.ndarray, total: int, count: int
+) -> tuple[Costs, np.ndarray, np.ndarray]:
     """Replicas gathered round the few that differ most, each class as slow as its members."""
     features = np.log(costs.layer_ms)
     if caps.sum() < 2 * total:
         features = np.vstack([features, np.log(caps)])
     distance = np.abs(features - np.median(features, axis=1, keepdims=True)).max(axis=0)
     label = np.zeros(len(caps), int)
-    for index in range(1, REPLICA_CLASSES):
+    for index in range(1, count):
         to_centre = np.abs(features - features[:, [distance.argmax()]]).max(axis=0)
         label[to_centre < distance] = index
         distance = np.minimum(distance, to_centre)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 WINDOW = 24
+NOISE_SERIES = 256
 # A change is a jump when it exceeds three times the noise, kept between these shares.
 SMALLEST_JUMP, CERTAIN_JUMP = 0.04, 0.3
 
@@ -57,7 +58,7 @@ class Track:
 
 def _noise(samples: np.ndarray) -> float:
     """Relative standard deviation, from successive differences so that jumps hardly count."""
-    logs = np.log(samples[:, samples.min(axis=0) > 0][:, :256])
+    logs = np.log(samples[:, np.flatnonzero(samples.min(axis=0) > 0)[:NOISE_SERIES]])
     changes = np.abs(np.diff(logs, axis=0))
     # For normal noise the median absolute difference is 0.954 deviations.
     return float(np.median(changes)) / 0.954 if changes.size else 0.0

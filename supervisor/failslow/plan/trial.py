@@ -1,6 +1,7 @@
 """Whether a plan that was applied has helped."""
 
 from dataclasses import dataclass, replace
+from math import hypot
 
 from failslow.layout import Plan
 from failslow.plan.decision import Decision, action_between
@@ -18,7 +19,7 @@ class Trial:
     episodes: frozenset[int]
     """Those that were open when it was decided."""
 
-    def judge(self, model: Model, samples: int, step_error: float) -> Decision | bool:
+    def judge(self, model: Model, samples: int) -> Decision | bool:
         """True to keep the plan, False to watch it longer, or the decision that undoes it."""
         if samples < FEWEST_SAMPLES:
             return False
@@ -35,13 +36,15 @@ class Trial:
         old_ms, promised_ms = then.predict(self.old_plan), then.predict(self.decision.plan)
         promised_ms += self.decision.predicted_ms - old.predict(self.decision.plan)
         measured_ms = model.measured_ms
-        noise_ms = measured_ms * max(step_error, model.error, old.error)
+        noise_ms = measured_ms * hypot(
+            model.measured_error, model.error, old.measured_error, old.error
+        )
 
-        if promised_ms >= old_ms or measured_ms < old_ms - 2 * noise_ms - 0.01 * old_ms:
+        if promised_ms >= old_ms or measured_ms < old_ms - noise_ms - 0.01 * old_ms:
             return True
-        clearly_worse = measured_ms > old_ms * 1.01 + 4 * noise_ms
+        clearly_worse = measured_ms > old_ms * 1.01 + 3 * noise_ms
         if not clearly_worse and samples < MOST_SAMPLES:
-            return measured_ms <= promised_ms
+            return bool(measured_ms <= promised_ms)
         if measured_ms < old_ms * 0.99 or measured_ms < promised_ms * 1.01 + 3 * noise_ms:
             return True
         action = action_between(self.decision.plan, self.old_plan)

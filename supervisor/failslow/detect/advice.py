@@ -5,7 +5,7 @@ from failslow.measure import Episode
 
 # The opening words of a piece of evidence, and what to do about it.
 _REMEDIES = {
-    "CPU contention": "Find the process that shares its CPU cores, and stop it or pin it elsewhere.",
+    "CPU contention": "Find the process that shares its cores, and stop it or pin it elsewhere.",
     "Slow data loader": "Check its storage, and give its data loader more workers.",
     "Throttling": "Check the GPU's cooling and power with `nvidia-smi -q -d PERFORMANCE`.",
 }

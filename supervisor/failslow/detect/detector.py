@@ -140,7 +140,8 @@ class Detector:
             self._healthy_ms *= growth
         if self._watches and (step.plan is previous.plan or step.plan == previous.plan):
             return []
-        self._watch = self._watches.pop(step.plan, None) or StepTimeWatch()
+        known = step.plan in self._watches
+        self._watch = self._watches.pop(step.plan) if known else StepTimeWatch()
         self._watches[step.plan] = self._watch
         if len(self._watches) > REMEMBERED_PLANS:
             del self._watches[next(iter(self._watches))]

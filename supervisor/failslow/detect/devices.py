@@ -8,7 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.detect.stats import MAD_TO_SIGMA, group_low_median, low_median, share_of, slots_of
+from failslow.detect.stats import (
+    MAD_TO_SIGMA,
+    group_low_median,
+    low_median,
+    places_of,
+    share_of,
+    slots_of,
+)
 from failslow.layout import Layout, Plan
 from failslow.measure import Step
 
@@ -83,7 +90,7 @@ class DeviceWatch:
             self._state = np.concatenate([self._state, extra])
         by_layer = bool((rows["layer_ms"] > 0).all())
         self._follow_plan(step.plan, by_layer)
-        stages = rows["rank"] // (self._layout.tp * self._layout.dp)
+        stages, _, _ = places_of(self._layout, rows["rank"])
         state = self._state[slots]
         cost = self._cost(step, rows, state)
         self._learn_start(state, cost)
@@ -117,20 +124,19 @@ class DeviceWatch:
         self._by_layer = by_layer
 
     def _cost(self, step: Step, rows: np.ndarray, state: np.ndarray) -> np.ndarray:
-        layout, ranks = self._layout, rows["rank"]
-        stages = ranks // (layout.tp * layout.dp)
+        stages, replicas, shards = places_of(self._layout, rows["rank"])
         work = share_of(step.plan.layers, stages)
         if (rows["tokens"] > 0).all():
             work *= rows["tokens"]
         elif step.plan.micro_batches:
-            work *= share_of(step.plan.micro_batches, ranks // layout.tp % layout.dp)
+            work *= share_of(step.plan.micro_batches, replicas)
         else:
             work *= step.batch_size or 1
         cost = np.log(rows["layer_ms" if self._by_layer else "compute_ms"] / work)
         # A loader counts by how much longer it takes than it did, or than its peers' do.
         data = np.nan_to_num(rows["data_ms"] / rows["compute_ms"], posinf=0.0)
         if data.any():
-            peers, _ = group_low_median(data, stages * layout.tp + ranks % layout.tp)
+            peers, _ = group_low_median(data, stages * self._layout.tp + shards)
             learning = state["samples"] < SHORTEST
             state["usual_data"][learning] = data[learning]
             cost += np.log1p(np.maximum(0, data - np.minimum(peers, state["usual_data"])))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from failslow.detect.finding import Finding
-from failslow.detect.stats import share_of
+from failslow.detect.stats import places_of, share_of
 from failslow.layout import Layout, Plan
 from failslow.measure import Step
 
@@ -60,8 +60,7 @@ class ImbalanceWatch:
             self._plan = step.plan
             self._first_layers = self._first_layers or step.plan.layers
             self._samples.clear()
-        stages = rows["rank"] // (layout.tp * layout.dp)
-        replicas = rows["rank"] // layout.tp % layout.dp
+        stages, replicas, _ = places_of(layout, rows["rank"])
         batches = share_of(step.plan.micro_batches, replicas)
         cost = rows["compute_ms"] / batches
         by_replica = _means(cost, replicas, layout.dp)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.detect.stats import MAD_TO_SIGMA, group_low_median, slots_of
+from failslow.detect.stats import MAD_TO_SIGMA, group_low_median, places_of, slots_of
 from failslow.layout import Layout
 from failslow.measure import Step
 
@@ -57,7 +57,7 @@ class LatenessWatch:
         # Stages wait for different times by design. Without stage peers, only a change counts.
         hidden_stages = layout.pp == 1 and bool((rows["peer"] >= 0).any())
         by_history = hidden_stages or layout.tp * layout.dp == 1
-        groups = np.zeros_like(ranks) if by_history else ranks // (layout.tp * layout.dp)
+        groups = np.zeros_like(ranks) if by_history else places_of(layout, ranks)[0]
         # A rank whose window was cut short has short kernels for no fault of its own.
         calls = np.bincount(index, rows["calls"])
         complete = by_history | (calls >= -0.9 * group_low_median(-calls, groups)[0])

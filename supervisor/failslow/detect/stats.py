@@ -1,8 +1,10 @@
 """Robust statistics over groups of ranks."""
 
+from typing import Any
+
 import numpy as np
 
-from failslow.layout import Plan
+from failslow.layout import Layout, Plan
 
 # A normal distribution's standard deviation over its median absolute deviation.
 MAD_TO_SIGMA = 1.4826
@@ -20,6 +22,12 @@ def group_low_median(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray
     ordered = values[np.lexsort((values, group))]
     middles = np.cumsum(sizes) - sizes + (sizes - 1) // 2
     return ordered[middles][group], sizes[group]
+
+
+def places_of(layout: Layout, ranks: Any) -> tuple[np.ndarray, ...]:
+    """The stages, replicas and tensor shards of an array of ranks."""
+    places = (layout.stage_of(ranks), layout.replica_of(ranks), layout.shard_of(ranks))
+    return tuple(np.asarray(place) for place in places)
 
 
 def slots_of(plan: Plan, ranks: np.ndarray) -> np.ndarray:

@@ -14,14 +14,19 @@ from failslow.detect.stats import MAD_TO_SIGMA
 # The least rise worth reporting, by window length: the shorter a slowdown, the worse it must be.
 LEAST_RISE = {4: 0.14, 8: 0.11, 16: 0.06, 24: 0.04, 48: 0.04}
 SHORTEST = min(LEAST_RISE)
-DRIFT_WINDOW = 64
-LEAST_DRIFT = 0.07
-STANDARD_ERRORS = 4.5
+# A rise this large counts however it came about.
+PLAIN_RISE = 0.14
+DRIFT_WINDOW = 128
+LEAST_DRIFT = 0.06
+SPEED_UP_WINDOW = 48
+STANDARD_ERRORS = 4.1
+# Of two normal values, in standard deviations.
+UPPER_QUARTILE_GAP = 1.627
 LEAST_HISTORY = 6
 MOST_HISTORY = 512
 MOST_BLOCKS = 256
 # An episode lasts while steps stay this far above the healthy level.
-LEAST_REMAINDER = 0.025
+LEAST_REMAINDER = 0.04
 
 
 def _midmean(values: list[float]) -> float:
@@ -31,9 +36,13 @@ def _midmean(values: list[float]) -> float:
     return sum(middle) / len(middle)
 
 
-def _jitter(values: np.ndarray) -> float:
-    """The standard deviation that successive differences imply, which drift does not inflate."""
-    return float(np.median(np.abs(np.diff(values)))) * MAD_TO_SIGMA / math.sqrt(2)
+def _jitter(values: np.ndarray, lag: int = 1) -> float:
+    """The standard deviation that differences of neighbours imply, which drift does not inflate.
+
+    Their upper quartile ignores rare spikes, but not a second band of times.
+    """
+    gaps = np.sort(np.abs(values[lag:] - values[:-lag]))
+    return float(gaps[(len(gaps) - 1) * 3 // 4]) / UPPER_QUARTILE_GAP
 
 
 @dataclass
@@ -52,10 +61,10 @@ class StepTimeWatch:
 
     def __init__(self) -> None:
         self.slowdown: Slowdown | None = None
-        self.last_ended: Slowdown | None = None
         self._history: list[float] = []
         self._steps: deque[int] = deque(maxlen=2 * DRIFT_WINDOW)
         self._recovering: list[tuple[int, float]] = []
+        self._inside: list[float] = []
         self._scale = 0.0
         self._level: float | None = None
         self._noise = self._spread = 0.0
@@ -63,7 +72,7 @@ class StepTimeWatch:
         self._until_refresh = 0
         # Levels of long blocks, thinned so that they always span the whole run.
         self._blocks: list[float] = []
-        self._block_spacing = self._until_block = DRIFT_WINDOW
+        self._block_spacing = self._until_block = DRIFT_WINDOW // 2
         self._best_level = self._drift_threshold = math.inf
 
     @property
@@ -106,22 +115,25 @@ class StepTimeWatch:
         self._level = _midmean(history[:count])
         self._spread = float(np.median(np.abs(past - self._level))) * MAD_TO_SIGMA
         self._noise = _jitter(past)
-        doubt = STANDARD_ERRORS * (1 + 6 / count)
         self._thresholds = {}
+        reach = 2.5 * max(self._noise, self._spread)
+        sums = np.cumsum(np.clip(past - self._level, -reach, reach))
+        noise = self._noise
         for window, least in LEAST_RISE.items():
             if window > held_out:
                 break
-            error = self._noise / math.sqrt(window)
             if count >= 5 * window:
                 # On a shared machine whole stretches are slow together, which averages out less.
-                blocks = past[count % window :].reshape(-1, window)
-                error = max(error, _jitter(np.median(blocks, axis=1)) * 0.8)
-            self._thresholds[window] = max(least, doubt * error * math.sqrt(1 + window / count))
-        if len(history) > 2 * DRIFT_WINDOW:
-            latest = history[-DRIFT_WINDOW:]
-            if sorted(latest)[-DRIFT_WINDOW // 4] < self._level - max(LEAST_DRIFT, self._spread):
+                means = (sums[window:] - sums[:-window]) / window
+                noise = max(self._noise, 0.8 * _jitter(means, 2 * window) * math.sqrt(window))
+            error = noise * math.sqrt(1 / window + 1 / count) * (1 + 6 / count)
+            # Short windows get many more chances to be unlucky, and feel a long tail more.
+            self._thresholds[window] = max(least, (STANDARD_ERRORS + 4 / window) * error)
+        if len(history) > 2 * SPEED_UP_WINDOW:
+            slower = sorted(history[-SPEED_UP_WINDOW:])[-SPEED_UP_WINDOW // 4]
+            if slower < self._level - max(LEAST_DRIFT, self._spread):
                 # The run has become faster for good, so its older steps are no standard.
-                del history[:-DRIFT_WINDOW]
+                del history[:-SPEED_UP_WINDOW]
                 self._until_refresh = 0
 
     def _look_for_shift(self, level: float) -> None:
@@ -131,22 +143,39 @@ class StepTimeWatch:
             if sum(latest) / window < level + threshold / 2:
                 continue
             now = _midmean(latest)
-            # What crept up is left to the drift test, whose longer window a sawtooth cannot fill.
-            before = max(level, _midmean(history[-window - max(window, 16) : -window]))
-            if now - level < threshold or now - before < 0.8 * threshold:
+            if now - level < threshold:
                 continue
             # Most of the window must be slow, and all of the shortest: spikes come in clusters.
             quick = sorted(latest)[0 if window == SHORTEST else window * 3 // 8]
-            if quick - before >= threshold * (0.7 if window == SHORTEST else 0.4):
+            if quick - level < threshold * (0.8 if window == SHORTEST else 0.5):
+                continue
+            if now - level >= max(PLAIN_RISE, 1.5 * threshold) or self._jumped(window, level):
                 self._open(level, now - level, 2 * window, self._spread)
                 return
+
+    def _jumped(self, window: int, level: float) -> bool:
+        """Whether a jump at the window's start fits the times better than a ramp does.
+
+        What crept up is left to the drift test, whose longer window a sawtooth cannot fill.
+        """
+        values, threshold = self._history[-2 * window :], self._thresholds[window]
+        before, now = _midmean(values[:window]), _midmean(values[window:])
+        lasting = _midmean(values[-max(SHORTEST, window // 6) :]) - level >= threshold / 2
+        if now - max(level, before) < 0.8 * threshold or not lasting:
+            return False
+        progress = (np.arange(2 * window) + 0.5) / window - 0.5
+        shapes = before + (now - before) * np.array([progress > 0.5, progress])
+        misfits = np.abs(np.array(values) - shapes).clip(max=max(threshold / 2, 2 * self._noise))
+        as_jump, as_ramp = misfits.sum(axis=1)
+        return bool(as_jump < as_ramp)
 
     def _look_for_drift(self) -> None:
         latest = self._history[-DRIFT_WINDOW:]
         if sum(latest) / len(latest) < self._best_level + self._drift_threshold / 2:
             return
         rise = _midmean(latest) - self._best_level
-        if rise >= self._drift_threshold and len(latest) == DRIFT_WINDOW:
+        still_slow = _midmean(latest[-16:]) - self._best_level >= self._drift_threshold
+        if rise >= self._drift_threshold and still_slow and len(latest) == DRIFT_WINDOW:
             self._open(self._best_level, rise, 2 * DRIFT_WINDOW, rise)
 
     def _add_block(self) -> None:
@@ -156,9 +185,9 @@ class StepTimeWatch:
             self._block_spacing *= 2
         self._until_block = self._block_spacing
         self._best_level = sorted(self._blocks)[len(self._blocks) // 4]
-        error = self._noise * math.sqrt(2 / DRIFT_WINDOW)
-        if len(self._blocks) >= 6:
-            error = max(error, _jitter(np.array(self._blocks)))
+        error = self._noise * math.sqrt(4 / DRIFT_WINDOW)
+        if len(self._blocks) >= 12:
+            error = max(error, _jitter(np.array(self._blocks), 2))
         self._drift_threshold = max(LEAST_DRIFT, STANDARD_ERRORS * error)
 
     def _open(self, level: float, rise: float, reach: int, spread: float) -> None:
@@ -169,8 +198,9 @@ class StepTimeWatch:
             gain += min(max(self._history[-back] - level, 0.0), rise) - rise / 2
             if gain > best_gain:
                 best_gain, length = gain, back
-        margin = max(LEAST_REMAINDER, min(rise / 2, 2 * spread))
+        margin = max(min(LEAST_REMAINDER, 0.6 * rise), min(rise / 2, 2 * spread))
         self.slowdown = Slowdown(self._steps[-length], self._steps[-1], level, margin)
+        self._inside = self._history[-length:]
         del self._history[-length:]
         self._steps.clear()
         self._recovering.clear()
@@ -182,11 +212,17 @@ class StepTimeWatch:
         slowdown.recovery += min(max(slowdown.level + margin - value, -reach), reach)
         if slowdown.recovery <= 0:
             slowdown.recovery, slowdown.last_step = 0.0, step
+            self._inside += [*(earlier for _, earlier in self._recovering), value]
+            del self._inside[:-DRIFT_WINDOW]
             self._recovering.clear()
             return
         self._recovering.append((step, value))
         del self._recovering[:-DRIFT_WINDOW]
         if slowdown.recovery >= max(4.5 * margin, 4 * self._noise**2 / margin):
-            self.slowdown, self.last_ended = None, slowdown
+            self.slowdown = None
+            # Brief, mild slowdowns join the history, so a cycle of them comes to count as noise.
+            brief = len(self._inside) < DRIFT_WINDOW // 2
+            if brief and _midmean(self._inside) - slowdown.level < PLAIN_RISE:
+                self._history += self._inside
             self._steps.extend(step for step, _ in self._recovering)
             self._history.extend(value for _, value in self._recovering)

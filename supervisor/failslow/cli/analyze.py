@@ -1,0 +1,78 @@
+"""`failslow analyze`: find the slowdowns in a log."""
+
+import json
+import textwrap
+from typing import TYPE_CHECKING
+
+import click
+
+if TYPE_CHECKING:
+    from failslow.logs.analysis import Analysis
+
+FORMAT = 1
+# With fewer step times than this, the detector has had no window to compare with a baseline.
+FEWEST_POINTS = 12
+
+
+@click.command()
+@click.argument("path")
+@click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
+def analyze(path: str, as_json: bool) -> None:
+    """Find the slowdowns in a run, and their causes.
+
+    PATH is a failslow log folder, a Megatron log (plain or compressed), a CSV file of step times
+    or a Parquet trace. Use - for standard input.
+    """
+    from failslow.logs.analysis import analyze_source
+    from failslow.logs.sources import open_source
+
+    analysis = analyze_source(open_source(path))
+    click.echo(_as_json(analysis) if as_json else _as_text(analysis))
+
+
+def _as_json(analysis: "Analysis") -> str:
+    from failslow.detect.advice import advise
+
+    episodes = [
+        {
+            "first_step": episode.first_step,
+            "last_step": episode.last_step,
+            "detected_step": episode.detected_step,
+            "slowdown": round(episode.slowdown, 3),
+            "cause": episode.cause,
+            "ranks": episode.ranks,
+            "ended": episode.ended,
+            "lost_ms": round(episode.lost_ms, 1),
+            "evidence": episode.evidence,
+            "advice": advise(episode),
+        }
+        for episode in analysis.episodes
+    ]
+    result = {"format": FORMAT, "points": analysis.points, "episodes": episodes}
+    return json.dumps({**result, "notes": analysis.notes}, indent=2)
+
+
+def _as_text(analysis: "Analysis") -> str:
+    from failslow.detect.advice import advise, describe
+
+    lines = [f"Read {analysis.points:,} step time{'s' * (analysis.points != 1)}."]
+    if analysis.healthy_ms:
+        lines[0] += f" The usual step takes {analysis.healthy_ms:,.0f} ms."
+    lines += [f"Note: {note}" for note in analysis.notes]
+    if not analysis.episodes:
+        too_few = analysis.points < FEWEST_POINTS
+        lines.append("That is too few to judge." if too_few else "No sustained slowdown was found.")
+    advised = set()
+    for number, episode in enumerate(analysis.episodes, 1):
+        lines += ["", f"{number}. {describe(episode)}"]
+        lines += [f"   {sentence}" for sentence in episode.evidence]
+        if (advice := advise(episode)) not in advised:
+            advised.add(advice)
+            lines.append(f"   What to do: {advice}")
+    return "\n".join(_wrapped(line) for line in lines)
+
+
+def _wrapped(line: str) -> str:
+    # Evidence may come from a log folder, and must not drive the terminal.
+    plain = "".join(char if char.isprintable() else " " for char in line)
+    return textwrap.fill(plain, 100, subsequent_indent="   ", break_on_hyphens=False)

@@ -298,7 +298,9 @@ def _replace(owner: type, name: str, method: Callable[..., Any]) -> None:
 
 
 def _peer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
-    return int(args[1] if len(args) > 1 else kwargs.get("dstRank", kwargs.get("srcRank")))
+    return int(
+        args[1] if len(args) > 1 else kwargs["srcRank" if "srcRank" in kwargs else "dstRank"]
+    )
 
 
 def _measure(tensors: Any) -> tuple[int, Any]:

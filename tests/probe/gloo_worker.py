@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from failslow.probe.monitor import CallMonitor
 from megatron_patches import gloo_probe
+from tests.probe.rings import wait_until
 
 LATE_S = 0.3
 
@@ -48,7 +49,7 @@ def every_operation(rank, folder):
 def late_peer(rank, folder):
     dist.barrier()
     if rank == 1:
-        _wait_until(lambda: _rank_0_is_in_call(folder, 2))
+        wait_until(lambda: _rank_0_is_in_call(folder, 2))
         time.sleep(LATE_S)
     before = gloo_probe.blocked_ns()
     work = dist.all_reduce(torch.ones(1000), async_op=True)
@@ -106,23 +107,16 @@ def hang(rank, folder):
     elif rank < 2:
         threading.Thread(target=dist.all_reduce, args=(torch.ones(1),), daemon=True).start()
     monitor = CallMonitor(folder)
-    _wait_until(lambda: sum(each.entered > each.finished for each in monitor.positions()) == 3)
-    _wait_until(lambda: sum(each.issued for each in monitor.positions()) == 7)
+    wait_until(lambda: sum(each.entered > each.finished for each in monitor.positions()) == 3)
+    wait_until(lambda: sum(each.issued for each in monitor.positions()) == 7)
     positions = monitor.positions()
     (folder / f"seen{rank}").touch()
-    _wait_until(lambda: len(list(folder.glob("seen*"))) == 4)
+    wait_until(lambda: len(list(folder.glob("seen*"))) == 4)
     return positions
 
 
 def _rank_0_is_in_call(folder, number):
     return any(p.rank == 0 and p.entered == number for p in CallMonitor(folder).positions())
-
-
-def _wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def run(scenario, world_size, root):
@@ -143,7 +137,7 @@ def run(scenario, world_size, root):
             store = f"file://{folder}/store"
             dist.init_process_group("gloo", store, rank=rank, world_size=world_size)
             (folder / f"result{rank}.json").write_text(json.dumps(scenario(rank, folder)))
-            _wait_until(lambda: len(list(folder.glob("result*"))) == world_size)
+            wait_until(lambda: len(list(folder.glob("result*"))) == world_size)
         except BaseException:
             traceback.print_exc()
             (folder / f"result{rank}.failed").touch()

@@ -9,9 +9,8 @@ from failslow.layout import Layout
 from failslow.measure import Clock, Communicator
 from failslow.probe.format import Op
 from failslow.probe.monitor import CallMonitor
-from failslow.probe.reader import RingReader
 from failslow.probe.stall import late_ranks
-from failslow.probe.topology import Topology
+from tests.probe.rings import communicators, records
 
 
 @pytest.fixture(scope="module")
@@ -23,17 +22,6 @@ def runs(tmp_path_factory):
 
 def result(folder, rank):
     return json.loads((folder / f"result{rank}.json").read_text())
-
-
-def records(folder, rank):
-    (path,) = folder.glob(f"rank{rank}-*.ring")
-    return RingReader.open(path).drain()
-
-
-def communicators(folder, layout):
-    topology = Topology(layout)
-    topology.add(CallMonitor(folder).new_memberships())
-    return topology.communicators
 
 
 def test_every_operation_is_recorded_once_with_its_size(runs):

@@ -100,7 +100,8 @@ class CallMonitor:
 
     def close(self) -> None:
         """Unmaps the rings. Their files belong to whoever made the directory."""
-        self.set_device_timing(False)
+        if self._device_timing:
+            self.set_device_timing(False)
         self._directory = None
         self._rings.clear()
         self._held.clear()
@@ -117,8 +118,9 @@ class CallMonitor:
             if name not in self._rings and name.endswith(SUFFIX):
                 ring = RingReader.open(self._directory / name)
                 if ring is not None:
-                    ring.set_device_timing(self._device_timing)
                     self._rings[name] = ring
+                    if self._device_timing:
+                        ring.set_device_timing(True)
 
     def _collect(self, rank: int) -> np.ndarray:
         """The rank's successful transfers that have not been handed on yet."""

@@ -14,14 +14,30 @@ from failslow.layout import Layout, Plan
 from failslow.measure import Clock, HardwareResult, Step
 
 
-def measured_rows(step: Step) -> np.ndarray | None:
-    """The rows with a compute time, or None if there are none."""
-    if step.ranks is None:
+class Sampler:
+    """Gathers one row for each rank: a slow GPU may report its sampled times a step late."""
+
+    def __init__(self) -> None:
+        self._held: np.ndarray | None = None
+
+    def take(self, step: Step) -> np.ndarray | None:
+        """Rows with a compute time, once every rank has one or some rank has a second."""
+        if step.ranks is None:
+            return None
+        rows = step.ranks[np.isfinite(step.ranks["compute_ms"]) & (step.ranks["compute_ms"] > 0)]
+        if not len(rows):
+            return None
+        held, self._held = self._held, None
+        if held is not None and len(rows) < len(step.ranks):
+            if np.isin(rows["rank"], held["rank"]).any():
+                self._held = rows
+                return held
+            rows = np.concatenate([held, rows])
+            rows = rows[np.argsort(rows["rank"])]
+        if len(rows) >= len(step.ranks):
+            return rows
+        self._held = rows
         return None
-    measured = np.isfinite(step.ranks["compute_ms"]) & (step.ranks["compute_ms"] > 0)
-    if not measured.any():
-        return None
-    return step.ranks if measured.all() else step.ranks[measured]
 
 
 def _rows_from_waits(step: Step) -> np.ndarray | None:
@@ -129,7 +145,7 @@ class ComputeCause:
 
     @staticmethod
     def _sentence(rank: int, device: SlowDevice) -> str:
-        standard = "its peers, and has from the start" if device.always else "it did"
+        standard = "its peers, and has from the start" if device.always else "it did before"
         return (
             f"For the same work, rank {rank} takes {device.factor:.2f} times as long as {standard}."
         )

@@ -3,7 +3,7 @@
 import math
 
 from failslow.detect import hardware
-from failslow.detect.compute import ComputeCause, measured_rows
+from failslow.detect.compute import ComputeCause, Sampler
 from failslow.detect.episodes import EpisodeBook, Point
 from failslow.detect.finding import Finding
 from failslow.detect.imbalance import ImbalanceWatch
@@ -17,7 +17,7 @@ REMEMBERED_PLANS = 8
 PATIENCE = 6
 # Steps between hardware tests. The gap doubles while they keep being needed.
 FIRST_TEST_GAP, LONGEST_TEST_GAP, LONGEST_RETEST_GAP = 5, 1000, 40
-SLOWED = 1.04
+SLOWED, LEFT_OVER = 1.04, 1.15
 
 
 class Detector:
@@ -38,6 +38,7 @@ class Detector:
         self._can_test = can_test and layout is not None
         self._ranks_per_node = ranks_per_node
         self._compute = ComputeCause(self._layout, self._can_test)
+        self._sampler = Sampler()
         self._links = LinkCause(self._can_test)
         self._imbalance = ImbalanceWatch(layout or Layout())
         self._book = EpisodeBook()
@@ -113,7 +114,8 @@ class Detector:
             ratio = hardware.SLOW_SUSPECT_TRANSFER
             faint = hardware.judge(result, self._ranks_per_node, step.plan, ratio)
         self._compute.take_result(result, clear, step.plan)
-        self._links.take_result(result, clear, faint, step.plan, step.step)
+        crowded = self._compute.devices.crowded
+        self._links.take_result(result, clear, faint, step, crowded)
         return self._conclude(step, None)
 
     def _follow_job(self, step: Step) -> list[Episode]:
@@ -154,14 +156,14 @@ class Detector:
 
     def _noisy(self) -> bool:
         devices = self._compute.devices
-        return devices.crowded or devices.common_rise > 0.1
+        return devices.shared or devices.common_rise > 0.1
 
     def _measure(self, step: Step, recovered: Slowdown | None) -> None:
         healthy_ms = self._watch.healthy_ms
         slowed = self._watch.slowdown is not None or (
             healthy_ms is not None and self._book.recent_ms(3) > SLOWED * healthy_ms
         )
-        rows = measured_rows(step)
+        rows = self._sampler.take(step)
         self._compute.add(step, rows, slowed)
         devices = self._compute.devices
         if devices.slow:
@@ -207,4 +209,8 @@ class Detector:
     def _has_waited(self, step: Step, slowdown: Slowdown) -> bool:
         if not self._has_ranks:
             return True
-        return self._unexplained_for > PATIENCE and slowdown.last_step == step.step
+        if self._unexplained_for <= PATIENCE or slowdown.last_step != step.step:
+            return False
+        # What is left over when a named fault has ended must be a plain slowdown of its own.
+        left_over = self._book.recent_ms(PATIENCE) > LEFT_OVER * (self._watch.healthy_ms or 0)
+        return self._explained_until is None or left_over

@@ -4,6 +4,8 @@ State is kept by slot, so it survives restarts and changes of plan. Costs are lo
 """
 
 import math
+import statistics
+from collections import deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,7 +72,14 @@ class DeviceWatch:
         self._plan: Plan | None = None
         self._by_layer = False
         self._noise = self._sharing = self._recent_sharing = 0.0
+        self._jitters: deque[float] = deque(maxlen=100)
+        self._last_common = 0.0
         self._samples = 0
+
+    @property
+    def shared(self) -> bool:
+        """Whether most ranks wait for a core now and then."""
+        return max(self._sharing, self._recent_sharing) > SHARED
 
     @property
     def crowded(self) -> bool:
@@ -96,7 +105,9 @@ class DeviceWatch:
         self._learn_start(state, cost)
         expected, has_peers = self._expected(state, stages, slots, step.plan)
         rise = cost - expected
-        self.common_rise = max(0.0, low_median(rise))
+        # Among a few ranks one spike moves the median, so a common rise must last two steps.
+        common = max(0.0, low_median(rise))
+        self.common_rise, self._last_common = min(common, self._last_common), common
         rise -= self.common_rise
         rise -= self._queueing(rows, state, rise)
         self._record(state, step.step, cost, rise, expected)
@@ -176,7 +187,7 @@ class DeviceWatch:
             return np.clip(rise, 0, -np.log1p(-wait))
         contended = wait - typical > CONTENDED
         state["contended_for"] = (state["contended_for"] + 1) * contended
-        if max(self._sharing, self._recent_sharing) > SHARED and len(rows) > 2:
+        if self.shared and len(rows) > 2:
             state["contended_for"] = 0
             more = np.maximum(0, np.log1p(-state["usual_wait"]) - np.log1p(-wait))
             return np.clip(rise, 0, more)
@@ -187,11 +198,8 @@ class DeviceWatch:
     ) -> None:
         seen = state["samples"] > 0
         if seen.any():
-            jitter = float(np.median(np.abs(cost - state["last_cost"])[seen]))
-            jitter *= MAD_TO_SIGMA / math.sqrt(2)
-            if self._samples > SHORTEST:
-                jitter = min(jitter, 3 * self._noise + 0.01)
-            self._noise += (jitter - self._noise) / min(max(self._samples - 1, 1), 100)
+            self._jitters.append(float(np.median(np.abs(cost - state["last_cost"])[seen])))
+            self._noise = statistics.median(self._jitters) * MAD_TO_SIGMA / math.sqrt(2)
         state["last_cost"] = cost
         state["samples"] += 1
         for name, latest in (("rises", rise), ("steps", step)):
@@ -248,6 +256,7 @@ class DeviceWatch:
             elif latest[index] > level:
                 device.factor = math.exp(excess + (latest[index] - excess) / 4)
         rising = rises[:, -2:].min(axis=1) > max(LEAST_RISE, self._noise)
+        rising |= latest > max(LEAST_RISE, 1.5 * self._noise)
         self.suspects = {*slots[rising | (state["contended_for"] > 1)].tolist(), *self.slow}
 
     def _learn(self, state: np.ndarray, slots: np.ndarray, cost: np.ndarray) -> None:

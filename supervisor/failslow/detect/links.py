@@ -7,11 +7,13 @@ from failslow.detect.hardware import Pair, Verdict, ring_pairs
 from failslow.detect.stats import ranks_by_slot
 from failslow.detect.transfers import SlowChannel, TransferWatch
 from failslow.layout import Plan
-from failslow.measure import HardwareResult
+from failslow.measure import HardwareResult, Step
 
 # Without tests, a link that the job has stopped using is given up on after this many steps.
 UNSEEN_STEPS = 200
 MOST_CHANNELS = 64
+# Ranks that share cores can lose this long in a test to the scheduler, so a second test must agree.
+LONGEST_QUEUE_MS = 20
 
 
 @dataclass
@@ -38,10 +40,7 @@ class LinkCause:
         self._can_test = can_test
         self._links: dict[frozenset[int], _SlowLink] = {}
         self._doubtful: list[SlowChannel] = []
-
-    @property
-    def has_doubts(self) -> bool:
-        return bool(self._doubtful)
+        self._found_once: set[Pair] = set()
 
     def forget(self) -> None:
         self._links.clear()
@@ -94,34 +93,45 @@ class LinkCause:
         ]
 
     def take_result(
-        self, result: HardwareResult, clear: Verdict, faint: Verdict, plan: Plan, step: int
+        self, result: HardwareResult, clear: Verdict, faint: Verdict, step: Step, crowded: bool
     ) -> None:
-        """`faint` holds pairs that stand out too little to be named on the test's word alone."""
-        for pair, ms in result.transfer_ms.items():
-            ends = frozenset(plan.slot_of(rank) for rank in pair)
-            link = self._links.get(ends)
-            if link and pair not in faint.slow_pairs:
-                # With no other pair to compare it with, it must beat its own slow time.
-                alone = len(result.transfer_ms) == 1
-                link.test_ms = link.test_ms or ms
-                if (link.unseen_for or not link.keys) and (not alone or ms < link.test_ms / 1.15):
-                    del self._links[ends]
-        for pair in clear.slow_pairs or faint.slow_pairs:
-            ends = frozenset(plan.slot_of(rank) for rank in pair)
-            channels = [c for c in self._doubtful if set(pair) <= set(c.ranks)]
-            partners_wait = pair in clear.slow_pairs and bool(result.matmul_ms)
+        """`faint` also holds pairs that stand out too little to count on the test's word alone."""
+        times = result.transfer_ms
+        # A pair may stand out by chance, but not by nearly as much as a slow one does.
+        quickest, slowest = min(times.values(), default=0), max(times.values(), default=0)
+        found = [pair for pair in faint.slow_pairs if times[pair] > (quickest + slowest) / 2]
+        self._retest(result, faint, step.plan)
+        earlier, self._found_once = self._found_once, set(found)
+        for pair in found:
+            ends = frozenset(map(step.plan.slot_of, pair))
             if ends in self._links or set(pair) & set(clear.slow_ranks):
                 continue
-            if channels or partners_wait:
+            if crowded and pair not in earlier and times[pair] < quickest + LONGEST_QUEUE_MS:
+                continue
+            channels = [c for c in self._doubtful if set(pair) <= set(c.ranks)]
+            # Tensor-parallel partners with a slow link both look like slow devices.
+            partners = pair in clear.slow_pairs and set(pair) <= result.matmul_ms.keys()
+            if channels or (partners and not crowded):
                 tested = [s for s in faint.evidence if f"ranks {pair[0]} and {pair[1]} " in s]
                 link = _SlowLink(
-                    min((channel.first_step for channel in channels), default=step),
+                    min((channel.first_step for channel in channels), default=step.step),
                     (*map(_sentence, channels[:1]), *tested),
                     {channel.key for channel in channels},
-                    result.transfer_ms[pair],
+                    times[pair],
                 )
                 self._name(ends, link)
         self._doubtful = []
+
+    def _retest(self, result: HardwareResult, verdict: Verdict, plan: Plan) -> None:
+        for pair, ms in result.transfer_ms.items():
+            ends = frozenset(map(plan.slot_of, pair))
+            link = self._links.get(ends)
+            if link is None or (link.keys and not link.unseen_for):
+                continue
+            link.test_ms = link.test_ms or ms
+            like_others = len(result.transfer_ms) > 1 and pair not in verdict.slow_pairs
+            if like_others or ms < link.test_ms / 3:
+                del self._links[ends]
 
     def finding(self, plan: Plan) -> Finding | None:
         if not self._links:

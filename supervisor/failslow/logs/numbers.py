@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 _PADDING = re.compile(r"""[\s'’"=]""")
@@ -16,7 +17,7 @@ _FORMS = {
 
 
 def _bare(text: str) -> str:
-    return _PADDING.sub("", text).replace("−", "-")
+    return _PADDING.sub("", unicodedata.normalize("NFKC", text)).replace("−", "-")
 
 
 def is_ambiguous(text: str) -> bool:

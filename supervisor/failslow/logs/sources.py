@@ -59,7 +59,16 @@ def _open_stream(name: str, chunks: Iterator[bytes], path: Path | None) -> Sourc
     notes: list[str] = []
     lines = read_lines(chunks, name, notes.append)
     head = list(islice(lines, HEADER_LINES))
-    if path and head and head[0].startswith("{") and '"time_ms"' in head[0]:
+    if not head:
+        raise UserError(
+            " ".join(
+                [
+                    f"{name} is empty. Check that it is the right log.",
+                    *(f"{note}." for note in notes),
+                ]
+            )
+        )
+    if path and head[0].startswith("{") and '"time_ms"' in head[0]:
         return RunFolder(path.parent, path.name)
 
     def first_pass(source: Source) -> Iterator[str]:

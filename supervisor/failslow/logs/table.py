@@ -61,8 +61,8 @@ class Table(Source):
             moves = np.diff(np.r_[last, chunk["step"]])
             last = chunk["step"][-1:]
             count += len(chunk)
-            rises += np.count_nonzero(moves > 0)
-            falls += np.count_nonzero(moves < 0)
+            rises += int((moves > 0).sum())
+            falls += int((moves < 0).sum())
             if "rank" in names:
                 self._note_places(chunk, places)
         if not count:
@@ -71,10 +71,14 @@ class Table(Source):
             )
         if places:
             self.layout = _layout(places)
-        # Steps that go back now and then are restarts; anything more is another order.
-        by_rank = len(places) > 1 and rises + falls > 0.75 * count
-        self._needs_sorting = by_rank or falls > max(rises / 4, 1 if rises else 0)
-        if self._needs_sorting and count * self._type.itemsize > MOST_BYTES_TO_SORT:
+        shuffled = len(places) > 1 and rises + falls > 0.75 * count
+        fits = count * self._type.itemsize <= MOST_BYTES_TO_SORT
+        if falls and fits:
+            # A restart repeats steps. Without repeats, the rows were only put in another order.
+            steps = np.concatenate([chunk["step"] for chunk in self._chunks()])
+            shuffled |= len(np.unique(steps)) == rises + falls + 1
+        self._needs_sorting = shuffled or falls > max(rises / 4, 1)
+        if self._needs_sorting and not fits:
             raise UserError(f"{self.name} is too large to sort. Sort its rows by step first.")
         if self._needs_sorting:
             self.note("The rows were not in the order of their steps, and were sorted")

@@ -45,6 +45,7 @@ _METHODS = {
 _LANE_OF = {Op.SEND: LaneKind.SEND, Op.RECV: LaneKind.RECV}
 # A small group is published whole, so that it is known even if a member never calls it.
 _SMALL_GROUP = 32
+_UNCOUNTED = spare_counters()
 
 
 class _Group:
@@ -58,7 +59,7 @@ class _Group:
 
 # An operation that has been issued: its group, op, peer, bytes, lane (None if it is unrecorded),
 # sequence number, start, and the time that issuing it took.
-_Call = tuple[_Group, Op, int, int, memoryview | None, int, int, int]
+_Call = tuple[_Group, Op, int | None, int, memoryview | None, int, int, int]
 
 
 class _Thread(threading.local):
@@ -105,22 +106,19 @@ class _Probe:
             lane[ISSUED] = sequence = lane[ISSUED] + 1
         return lane, sequence
 
-    def issue(self, group: Any, op: Op, tensors: Any, peer: int | None, start_ns: int) -> Any:
-        """The call, or None if it is not Gloo's. `peer` is None for a receive from anyone."""
+    def issue(
+        self, group: Any, op: Op, kind: LaneKind, tensors: Any, peer: int | None, start_ns: int
+    ) -> _Call | None:
+        """None if the call is not Gloo's. `peer` is None for a receive from anyone."""
         described = self.group(group)
         if described is None:
             return None
-        nbytes, tensor = _measure(tensors)
-        if tensor is not None and ("cpu" if tensor.is_cpu else "cuda") not in described.devices:
-            return None
-        if tensor is None and not _barrier_is_gloo(described, tensors):
+        nbytes, device = _measure(tensors)
+        if device not in described.devices:
             return None
         lane, sequence = None, 0
         if not _thread.unrecorded:
-            if peer is None:
-                lane = spare_counters()
-            else:
-                lane, sequence = self.count(described, _LANE_OF.get(op, LaneKind.COLLECTIVE), peer)
+            lane, sequence = (_UNCOUNTED, 0) if peer is None else self.count(described, kind, peer)
         return described, op, peer, nbytes, lane, sequence, start_ns, monotonic_ns() - start_ns
 
     def enter(self, lane: memoryview) -> None:
@@ -139,14 +137,11 @@ class _Probe:
         if lane is not None:
             end_ns = monotonic_ns()
             blocked_ns = issue_ns + end_ns - waited_from_ns
-            self.finish(lane, (group.id, sequence, nbytes, start_ns, end_ns, blocked_ns, peer, op))
-
-    def finish(self, lane: memoryview, record: tuple[int, ...]) -> None:
-        with self._lock:
-            lane[FINISHED] += 1
-            self.blocked_ns += record[5]
-            if self._ring is not None:
-                self._ring.push(*record)
+            with self._lock:
+                lane[FINISHED] += 1
+                self.blocked_ns += blocked_ns
+                if ring := self._ring:
+                    ring.push(group.id, sequence, nbytes, start_ns, end_ns, blocked_ns, peer, op)
 
     def abandon(self, lane: memoryview, waited_from_ns: int) -> None:
         """The wait raised, so the rank is no longer in it."""
@@ -244,6 +239,7 @@ def set_wire(hook: Wire | None) -> None:
 
 def _issuing(name: str, op: Op, sized: int | None) -> Callable[..., Any]:
     original = getattr(dist.ProcessGroup, name)
+    kind = _LANE_OF.get(op, LaneKind.COLLECTIVE)
     has_peer = name in ("send", "recv")
     no_peer = None if name == "recv_anysource" else -1
 
@@ -255,7 +251,7 @@ def _issuing(name: str, op: Op, sized: int | None) -> Callable[..., Any]:
                 given = (*args, *kwargs.values()) if kwargs else args
                 tensors = given[sized] if sized is not None else given[0] if given else None
                 peer = _peer(args, kwargs) if has_peer else no_peer
-                if call := _probe.issue(self, op, tensors, peer, start_ns):
+                if call := _probe.issue(self, op, kind, tensors, peer, start_ns):
                     _probe.calls[work] = call
             except Exception as error:
                 _probe.fail(error)
@@ -303,21 +299,17 @@ def _peer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
     )
 
 
-def _measure(tensors: Any) -> tuple[int, Any]:
-    """The bytes in a tensor or in nested lists of them, and one of the tensors."""
-    if isinstance(tensors, torch.Tensor):
-        return tensors.numel() * tensors.element_size(), tensors
-    total, example = 0, None
-    if isinstance(tensors, list | tuple):
-        for item in tensors:
-            nbytes, example = _measure(item)
-            total += nbytes
-    return total, example
-
-
-def _barrier_is_gloo(group: _Group, options: Any) -> bool:
-    device = getattr(options, "device", None)
-    return ("cpu" if device is None else device.type) in group.devices
+def _measure(argument: Any) -> tuple[int, str]:
+    """The bytes in a tensor or in nested lists of them, and the type of their device."""
+    if type(argument) is list and len(argument) == 1:
+        argument = argument[0]
+    if isinstance(argument, torch.Tensor):
+        return argument.numel() * argument.itemsize, "cpu" if argument.is_cpu else "cuda"
+    if isinstance(argument, list | tuple):
+        parts = [_measure(item) for item in argument]
+        return sum(nbytes for nbytes, _ in parts), parts[0][1] if parts else "cpu"
+    # A barrier has only its options.
+    return 0, getattr(getattr(argument, "device", None), "type", "cpu")
 
 
 def _describe(group: Any) -> _Group | None:

@@ -188,3 +188,24 @@ def test_without_a_usable_directory_calls_are_only_forwarded(directory, notices,
     scenario("flood", 1, tmp_path, NCCLPROBE_RING_DIR=directory)
     assert capfd.readouterr().out == "[0]\n"
     assert len((tmp_path / "ncclprobe.log").read_text().splitlines()) == notices
+
+
+def test_steps_are_inferred_from_a_running_job(tmp_path):
+    command = [native.DOUBLE_JOB, "--tp", 2, "--pp", 2, "--steps", 10**6]
+    monitor, steps = CallMonitor(tmp_path), []
+    with native.ranks(command, 4, env(tmp_path)):
+
+        def enough():
+            steps.extend(monitor.inferred_steps())
+            return sum(step.index == 20 for step in steps) == 4
+
+        wait_until(enough)
+    # Each host waits for its GPU after a step, so all enqueue the next at about the same time.
+    spreads_ms = [
+        np.ptp([step.end_ns for step in steps if step.index == index]) / 1e6
+        for index in range(1, 21)
+    ]
+    assert min(spreads_ms) < np.median([step.time_ms for step in steps]) / 2
+    assert {(step.rank, step.index) for step in steps if step.index <= 20} == {
+        (rank, index) for rank in range(4) for index in range(1, 21)
+    }

@@ -10,13 +10,14 @@ from failslow.measure import Clock, Communicator
 from failslow.probe.format import Op
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.stall import late_ranks
+from tests.probe.native import ROOT
 from tests.probe.rings import communicators, records
 
 
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("gloo")
-    subprocess.run([sys.executable, "-m", "tests.probe.gloo_worker", folder], check=True)
+    subprocess.run([sys.executable, "-m", "tests.probe.gloo_worker", folder], check=True, cwd=ROOT)
     return folder
 
 
@@ -81,3 +82,19 @@ def test_a_python_subclass_of_process_group_does_not_recurse(runs):
 def test_a_hang_is_traced_to_the_rank_at_the_end_of_the_chain(runs):
     folder = runs / "hang"
     assert late_ranks(result(folder, 0), communicators(folder, Layout(dp=4))) == (3,)
+
+
+def test_megatron_s_traffic_topology_and_steps(tmp_path):
+    subprocess.run(
+        [sys.executable, "-m", "tests.probe.megatron_worker", tmp_path], check=True, cwd=ROOT
+    )
+    folder, layout = tmp_path / "train", Layout(tp=2, pp=2, dp=2)
+    assert not [*folder.glob("*.failed"), *folder.glob("*.log")]
+    known, steps = communicators(folder, layout), CallMonitor(folder).inferred_steps()
+    for rank in range(layout.world_size):
+        mine = [step for step in steps if step.rank == rank]
+        assert [step.index for step in mine] == list(range(1, 12))
+        assert all(0 < step.wait_ms < step.time_ms for step in mine)
+        calls = {known[row["communicator"]].kind: row["calls"] for row in mine[-1].traffic}
+        # For each of three micro-batches, one call forward and one backward.
+        assert calls == {"tp": 6, "pp": 6, "dp": 1, "other": 1}

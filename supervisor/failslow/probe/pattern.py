@@ -14,6 +14,7 @@ from failslow.probe.format import Op
 
 _SCALAR_BYTES = 64
 _MIN_REPEATS = 4
+_QUICK_NS = 20e6
 _RAREST_SYMBOLS = 32
 _REDUCTIONS = (Op.ALL_REDUCE, Op.REDUCE_SCATTER)
 
@@ -21,6 +22,7 @@ _REDUCTIONS = (Op.ALL_REDUCE, Op.REDUCE_SCATTER)
 _PATIENCE_WITH_SCALAR_NS = 1e9
 _PATIENCE_PLAIN_NS = 3e9
 _PATIENCE_LAYERED_NS = 60e9
+_PATIENCE_NESTED_NS = 900e9
 
 
 def symbols_of(calls: np.ndarray, exact: bool) -> np.ndarray:
@@ -56,7 +58,10 @@ class _Repeat:
     """The time spent in it."""
     share: float
     """The part of the time since it first appeared that was spent in it."""
-    steady: bool
+    loop_like: bool
+    """Its timing and its surroundings are those of a training loop, and not of a model's layers."""
+    nested: bool
+    """Other reductions have come between its runs, as a step's do between its micro-batches."""
 
     def reductions(self, large: bool) -> set[int]:
         chosen = np.isin(self.calls["op"], _REDUCTIONS)
@@ -68,8 +73,8 @@ class _Repeat:
         if len(large) and self.reductions(large=False):
             return _PATIENCE_WITH_SCALAR_NS
         layered = len(large) and np.unique(large, return_counts=True)[1].max() >= 4
-        if layered or (self.calls["peer"] >= 0).any() or not self.steady:
-            return _PATIENCE_LAYERED_NS
+        if layered or (self.calls["peer"] >= 0).any() or not self.loop_like:
+            return _PATIENCE_NESTED_NS if self.nested else _PATIENCE_LAYERED_NS
         return _PATIENCE_PLAIN_NS
 
 
@@ -119,11 +124,17 @@ def _measure(calls: np.ndarray, symbols: np.ndarray, period: int) -> _Repeat | N
     totals = np.concatenate((np.zeros(1, np.uint64), symbols.cumsum()))
     alike = totals[starts + period] - totals[starts] == body.sum()
     covered_ns = int(spans_ns[alike].sum())
-    since_ns = int(ends_ns[-1] - ends_ns[starts[alike][0]])
+    began = int(starts[alike][0])
+    since_ns = int(ends_ns[-1] - ends_ns[began])
     low, high = np.percentile(np.diff(ends_ns[first : stops[longest] : period]), (25, 75))
-    steady = bool(low > 2e6 and high < 1.5 * low)
+    # A model's layers are quick or uneven, and other calls keep interrupting them.
+    interrupted = alike.sum() > 1 and low < _QUICK_NS
+    pipelined = (calls["peer"][began:] >= 0).any()
+    loop_like = bool(high < 1.5 * low and not interrupted and not pipelined)
+    reductions = symbols[began:][np.isin(calls["op"][began:], _REDUCTIONS)]
+    nested = not np.isin(reductions, body).all()
     share = covered_ns / max(since_ns, 1)
-    return _Repeat(calls[first : first + period], body, covered_ns, share, steady)
+    return _Repeat(calls[first : first + period], body, covered_ns, share, loop_like, nested)
 
 
 def _repeats_itself(body: np.ndarray) -> bool:
@@ -141,7 +152,7 @@ def _choose(repeats: list[_Repeat]) -> _Repeat | None:
             continue
         if (
             chosen is None
-            or chosen.patience_ns() == _PATIENCE_LAYERED_NS
+            or chosen.patience_ns() >= _PATIENCE_LAYERED_NS
             or large - chosen.reductions(large=True)
         ):
             chosen = repeat

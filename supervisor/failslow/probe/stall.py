@@ -23,9 +23,7 @@ def late_ranks(
     if stuck := _stuck_devices(on_device, communicators):
         return tuple(sorted(stuck))
     on_host = [position for position in known if position.clock != Clock.DEVICE]
-    late = _late_hosts(on_host, communicators)
-    # A rank that reported nothing may itself be waiting, so it is named only for want of another.
-    return tuple(sorted(late & {position.rank for position in on_host} or late))
+    return tuple(sorted(_late_hosts(on_host, communicators)))
 
 
 def _stuck_devices(
@@ -43,15 +41,19 @@ def _stuck_devices(
 def _late_hosts(positions: list[Position], communicators: Mapping[int, Communicator]) -> set[int]:
     awaited: set[int] = set()
     waiting: set[int] = set()
+    reporting = {position.rank for position in positions}
     for meeting in _meetings(positions, communicators):
         issued = {rank: position.issued if position else 0 for rank, position in meeting.items()}
-        least = min(issued.values())
+        counts = {count for rank, count in issued.items() if rank in reporting}
+        least = min(counts if len(counts) > 1 else issued.values())
         ahead = [each for each in meeting.values() if each and each.issued > least and _waits(each)]
         if ahead:
             furthest = max(position.issued for position in ahead)
             waiting.update(position.rank for position in ahead)
             awaited.update(rank for rank, count in issued.items() if count < furthest)
-    return awaited - waiting
+    late = awaited - waiting
+    # A rank that reported nothing may itself be waiting, so it is named only for want of another.
+    return late & reporting or late
 
 
 def _waits(position: Position) -> bool:

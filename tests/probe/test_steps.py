@@ -55,7 +55,7 @@ def period(steps):
         (megatron(), 40),
         (megatron(micro_batches=64, layers=24), 30000),
         (LAYER * 40 + [(TP, Op.ALL_REDUCE, 4, -1)], 500),
-        (([SEND] + [RECV]) * 8 + [BARRIER], 500),
+        ([SEND, RECV] * 8 + [BARRIER], 500),
         (GRADIENTS, 200),
         (GRADIENTS[:1], 200),
         ([BARRIER], 200),

@@ -65,7 +65,7 @@ class StepFinder:
                 steps += self._cut(found)
         if self._length > MAX_HISTORY:
             self._keep(self._calls()[-MAX_HISTORY // 2 :])
-            self._end_ns = None
+            self._end_ns, self._next_search = None, MAX_HISTORY
         return steps
 
     def _calls(self) -> np.ndarray:

@@ -305,3 +305,15 @@ def test_one_slow_rank_among_a_thousand():
     job.slow[777] = 1.2
     job.run(20)
     assert blamed(job) == {("compute", (777,))}
+
+
+def test_waiting_for_a_core_excuses_nothing_where_it_does_not_slow_the_device():
+    def crowd(rows):
+        rows["cpu_wait_ms"] = rows["compute_ms"] * job.random.uniform(0.3, 0.8, 4)
+
+    job = Job(Layout(tp=2, pp=2), noise=0.01, spikes=0)
+    edit_rows(job, crowd)
+    job.run(12)
+    job.slow[2] = 1.2
+    job.run(8)
+    assert job.named() == [("compute", (2,))]

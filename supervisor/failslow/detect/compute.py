@@ -1,11 +1,11 @@
 """Decides which slow devices may be named, and which a hardware test must look at first."""
 
-from collections import Counter
+from collections import Counter, deque
 
 import numpy as np
 
 from failslow.detect.devices import DeviceWatch, SlowDevice
-from failslow.detect.evidence import symptoms
+from failslow.detect.evidence import lasting, symptoms
 from failslow.detect.finding import MOST_NAMED, Finding
 from failslow.detect.hardware import Verdict
 from failslow.detect.lateness import LatenessWatch
@@ -62,6 +62,7 @@ class ComputeCause:
         self._can_test = can_test
         self._has_hooks = False
         self._rows: np.ndarray | None = None
+        self._recent: deque[np.ndarray] = deque(maxlen=3)
         self._tested: dict[int, tuple[str, ...]] = {}
         self._cleared: set[int] = set()
         self._symptoms: dict[int, list[str]] = {}
@@ -72,6 +73,7 @@ class ComputeCause:
             rows = _rows_from_waits(step)
         if rows is not None:
             self._rows = rows
+            self._recent.append(rows)
             self.devices.add(step, rows)
         if step.traffic is not None:
             kernels = step.traffic[step.traffic["clock"] == Clock.DEVICE]
@@ -112,10 +114,11 @@ class ComputeCause:
         tp = self._layout.tp
         in_group = Counter(rank // tp for rank in ranks.values())
         late_groups = {ranks[slot] // tp for slot in late if slot in ranks}
+        steady = lasting(self._recent)
         named: dict[int, int] = {}
         for slot, rank in sorted(ranks.items(), key=lambda item: item[1]):
             if len(named) < MOST_NAMED:
-                self._symptoms[slot] = symptoms(self._rows, rank) or self._symptoms.get(slot, [])
+                self._symptoms[slot] = symptoms(steady, rank) or self._symptoms.get(slot, [])
             # On a GPU a layer's time includes waiting for tensor-parallel partners.
             whole_group = tp > 1 and in_group[rank // tp] == tp
             if slot in self._cleared or (

@@ -114,7 +114,7 @@ class Detector:
             ratio = hardware.SLOW_SUSPECT_TRANSFER
             faint = hardware.judge(result, self._ranks_per_node, step.plan, ratio)
         self._compute.take_result(result, clear, step.plan)
-        crowded = self._compute.devices.crowded
+        crowded = self._compute.devices.cores.crowded
         self._links.take_result(result, clear, faint, step, crowded)
         return self._conclude(step, None)
 
@@ -156,7 +156,7 @@ class Detector:
 
     def _noisy(self) -> bool:
         devices = self._compute.devices
-        return devices.shared or devices.common_rise > 0.1
+        return devices.cores.shared or devices.common_rise > 0.1
 
     def _measure(self, step: Step, recovered: Slowdown | None) -> None:
         healthy_ms = self._watch.healthy_ms
@@ -169,7 +169,7 @@ class Detector:
         if devices.slow:
             self._imbalance.pause()
         elif rows is not None:
-            self._imbalance.add(step, rows, devices.crowded)
+            self._imbalance.add(step, rows, devices.cores.crowded)
         timed = (
             None if step.traffic is None else step.traffic[step.traffic["clock"] != Clock.ENQUEUE]
         )

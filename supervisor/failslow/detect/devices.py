@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from failslow.detect.cores import CoreWatch
 from failslow.detect.stats import (
     MAD_TO_SIGMA,
     group_low_median,
@@ -28,17 +29,14 @@ LEAST_REMAINDER = 0.05
 # Healthy devices of one model differ by a few percent.
 PEER_ALLOWANCE = 0.04
 MEMORY_STEPS = 500
-# Shares of compute time spent waiting for a core: by one rank, and by the typical rank.
-CONTENDED, SHARED, CROWDED = 0.25, 0.12, 0.3
 
 _SLOT = np.dtype(
     [
         ("samples", "<i8"),
         ("usual", "<f8"),
         ("usual_data", "<f4"),
-        ("usual_wait", "<f4"),
         ("last_cost", "<f4"),
-        ("contended_for", "<i4"),
+        *CoreWatch.FIELDS,
         # What a slow device's excess was when a change of plan made its old cost meaningless.
         ("carried", "<f4"),
         ("first_costs", "<f4", SHORTEST),
@@ -56,7 +54,6 @@ class SlowDevice:
     always: bool
     """It has never been seen faster, so only its peers show that it is slow."""
     has_stage_peers: bool
-    contended: bool
 
 
 class DeviceWatch:
@@ -66,25 +63,16 @@ class DeviceWatch:
         """Slots that are slow, or have been for too few steps to say."""
         self.common_rise = 0.0
         """How much slower than usual the typical device is."""
+        self.cores = CoreWatch()
         self._layout = layout
         self._state = np.zeros(0, _SLOT)
         self._excused: set[int] = set()
         self._plan: Plan | None = None
         self._by_layer = False
-        self._noise = self._sharing = self._recent_sharing = 0.0
+        self._noise = 0.0
         self._jitters: deque[float] = deque(maxlen=100)
         self._last_common = 0.0
         self._samples = 0
-
-    @property
-    def shared(self) -> bool:
-        """Whether most ranks wait for a core now and then."""
-        return max(self._sharing, self._recent_sharing) > SHARED
-
-    @property
-    def crowded(self) -> bool:
-        """Whether most ranks queue for cores, which makes any of them slow at times."""
-        return max(self._sharing, self._recent_sharing) > CROWDED
 
     def excuse(self, slot: int) -> None:
         """Accept this device's cost as normal: a test showed that its work is heavier."""
@@ -109,7 +97,8 @@ class DeviceWatch:
         common = max(0.0, low_median(rise))
         self.common_rise, self._last_common = min(common, self._last_common), common
         rise -= self.common_rise
-        rise -= self._queueing(rows, state, rise)
+        luck = self.cores.add(rows, state, cost)
+        rise -= np.clip(rise, 0, luck) * ~np.isin(slots, list(self.slow))
         self._record(state, step.step, cost, rise, expected)
         if state["samples"].max() > SHORTEST:
             self._judge(state, slots, expected, has_peers)
@@ -173,29 +162,10 @@ class DeviceWatch:
             expected = np.where(np.isin(slots, list(self._excused)), usual, expected)
         return expected, sizes > 1
 
-    def _queueing(self, rows: np.ndarray, state: np.ndarray, rise: np.ndarray) -> np.ndarray:
-        """The part of each rise that is only the luck of ranks that all share too few cores."""
-        wait = np.clip(np.nan_to_num(rows["cpu_wait_ms"] / rows["compute_ms"]), 0, 0.9)
-        self._samples += 1
-        typical = low_median(wait)
-        self._sharing += (typical - self._sharing) / min(self._samples, 100)
-        self._recent_sharing += (typical - self._recent_sharing) / min(self._samples, 4)
-        learning = state["samples"] < SHORTEST
-        state["usual_wait"] += learning * (wait - state["usual_wait"]) / (state["samples"] + 1)
-        if self.crowded:
-            state["contended_for"] = 0
-            return np.clip(rise, 0, -np.log1p(-wait))
-        contended = wait - typical > CONTENDED
-        state["contended_for"] = (state["contended_for"] + 1) * contended
-        if self.shared and len(rows) > 2:
-            state["contended_for"] = 0
-            more = np.maximum(0, np.log1p(-state["usual_wait"]) - np.log1p(-wait))
-            return np.clip(rise, 0, more)
-        return np.zeros(len(rows))
-
     def _record(
         self, state: np.ndarray, step: int, cost: np.ndarray, rise: np.ndarray, expected: np.ndarray
     ) -> None:
+        self._samples += 1
         seen = state["samples"] > 0
         if seen.any():
             self._jitters.append(float(np.median(np.abs(cost - state["last_cost"])[seen])))
@@ -244,7 +214,6 @@ class DeviceWatch:
                 math.exp(latest[index]),
                 bool(always),
                 bool(has_peers[index]),
-                bool(contended[index]),
             )
         window = SHORTEST if self._noise < LEAST_REMAINDER else 8
         for index in np.flatnonzero(known & (samples > SHORTEST)):

@@ -1,5 +1,7 @@
 """Sentences about why a rank may be slow, from what else was measured on it."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 # NVML's reasons for lowered clocks, without the harmless ones such as idleness.
@@ -17,6 +19,16 @@ def _typical(values: np.ndarray) -> float:
     return float(np.median(measured)) if len(measured) else float("nan")
 
 
+def lasting(recent: Sequence[np.ndarray]) -> np.ndarray:
+    """The latest rows, with the least of each rank's recent waits: one long wait shows nothing."""
+    rows = recent[-1].copy()
+    for earlier in recent:
+        if np.array_equal(earlier["rank"], rows["rank"]):
+            for name in ("cpu_wait_ms", "data_ms"):
+                rows[name] = np.fmin(rows[name], earlier[name])
+    return rows
+
+
 def symptoms(rows: np.ndarray, rank: int) -> list[str]:
     """What sets this rank apart from the others in one step's RANK_ROW records."""
     mine = rows["rank"] == rank
@@ -25,7 +37,7 @@ def symptoms(rows: np.ndarray, rank: int) -> list[str]:
     row, others = rows[mine][0], rows[~mine]
     found = []
     notable_ms = 0.1 * row["compute_ms"]
-    if row["cpu_wait_ms"] > max(notable_ms, 2 * _typical(others["cpu_wait_ms"])):
+    if row["cpu_wait_ms"] > 2 * notable_ms + np.nan_to_num(_typical(others["cpu_wait_ms"])):
         found.append(
             f"CPU contention: rank {rank} waited {row['cpu_wait_ms']:.0f} ms of a step for a core."
         )

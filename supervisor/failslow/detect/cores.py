@@ -8,8 +8,9 @@ from failslow.detect.stats import low_median
 # and by the typical rank.
 CONTENDED = 0.25
 SHARED, CROWDED = 0.12, 0.3
-# Waiting excuses a slow rank in full where at least this much of it shows in compute times.
-FULL_RESPONSE = 0.15
+# Waiting excuses a slow rank in full where this much of it shows in compute times, or where those
+# times are this unsteady.
+FULL_RESPONSE, UNSTEADY = 0.25, 0.07
 FIRST_SAMPLES = 5
 
 
@@ -32,10 +33,12 @@ class CoreWatch:
         """Whether most ranks queue for cores, which makes any of them slow at times."""
         return max(self._sharing, self._recent_sharing) > CROWDED
 
-    def add(self, rows: np.ndarray, state: np.ndarray, cost: np.ndarray) -> np.ndarray:
+    def add(
+        self, rows: np.ndarray, state: np.ndarray, cost: np.ndarray, noise: float
+    ) -> np.ndarray:
         """Return how much of each rank's cost may be only its luck with the scheduler."""
         wait = np.nan_to_num(rows["cpu_wait_ms"] / rows["compute_ms"], posinf=0.0).clip(0)
-        response = self._response(state, wait, cost)
+        response = max(self._response(state, wait, cost), float(noise > UNSTEADY))
         wait = wait.clip(max=0.9)
         typical = low_median(wait)
         self._samples += 1

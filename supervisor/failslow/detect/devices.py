@@ -97,7 +97,7 @@ class DeviceWatch:
         common = max(0.0, low_median(rise))
         self.common_rise, self._last_common = min(common, self._last_common), common
         rise -= self.common_rise
-        luck = self.cores.add(rows, state, cost)
+        luck = self.cores.add(rows, state, cost, self._noise)
         rise -= np.clip(rise, 0, luck) * ~np.isin(slots, list(self.slow))
         self._record(state, step.step, cost, rise, expected)
         if state["samples"].max() > SHORTEST:

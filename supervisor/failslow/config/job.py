@@ -1,0 +1,226 @@
+"""Resolve the settings into a job, refusing whatever could not run."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from failslow import __version__
+from failslow.config import script as scripts
+from failslow.config.cluster import read_cluster
+from failslow.config.settings import PRESETS, Settings, TrainerSettings
+from failslow.config.sources import flag, read_config, read_environment, validate
+from failslow.errors import UserError
+from failslow.layout import Layout
+
+DEFAULT_PARALLEL_SIZE = 2
+DEFAULT_MAX_RESTARTS = 3
+
+
+class Job(BaseModel, frozen=True):
+    """Settings with everything worked out."""
+
+    settings: Settings
+    kind: Literal["bundled", "megatron", "script"]
+    trainer: TrainerSettings | None
+    script: tuple[str, ...]
+    device: Literal["cpu", "cuda"]
+    layout: Layout
+    nnodes: int
+    node_rank: int | None
+    """None on a spare."""
+    master_addr: str
+    nproc_per_node: int
+    logdir: Path
+    ckpt_dir: Path
+    notes: tuple[str, ...]
+    """How the cluster was read and what was chosen automatically, to be announced."""
+
+    def fingerprint(self) -> dict[str, str]:
+        """What must be equal on all nodes. Paths may differ, as mounts do."""
+        values: dict[str, Any] = {
+            "failslow version": __version__,
+            "nnodes": self.nnodes,
+            "nproc_per_node": self.nproc_per_node,
+            "tp": self.layout.tp,
+            "pp": self.layout.pp,
+            "device": self.device,
+            "launcher": self.settings.launcher,
+            "script": Path(self.script[0]).name if self.script else "the bundled trainer",
+        }
+        if self.trainer:
+            values |= {name: v for name, v in self.trainer if not isinstance(v, Path)}
+        return {name: str(value) for name, value in values.items()}
+
+
+def resolve(
+    flags: Mapping[str, Any],
+    environ: Mapping[str, str],
+    config_file: Path | None,
+    script: Sequence[str],
+    count_gpus: Callable[[Mapping[str, str]], int],
+) -> Job:
+    config = read_config(config_file) if config_file else {}
+    given = read_environment(environ) | dict(flags)
+    cluster = read_cluster(given, environ, config)
+    values = config | given | {name: reading.value for name, reading in cluster.items()}
+    settings = validate(Settings, values)
+
+    kind: Literal["bundled", "megatron", "script"] = "bundled"
+    if script:
+        is_megatron = scripts.uses_megatron_training(scripts.find_source(script))
+        kind = "megatron" if is_megatron else "script"
+        if stray := [flag(name) for name in flags if name in TrainerSettings.model_fields]:
+            raise UserError(
+                f"{', '.join(stray)} would set up the bundled trainer, but a script was given. "
+                "Put the script's own arguments after its name."
+            )
+    elif settings.launcher != "direct":
+        raise UserError("--launcher is for a script. Give one after `--`, or drop the flag.")
+
+    nnodes, node_rank, master_addr = _place_node(settings)
+    gpus = 0 if settings.device == "cpu" else count_gpus(settings.env | dict(environ))
+    device: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
+    if settings.device == "cuda" and not gpus:
+        raise UserError("--device cuda was given, but no GPU is visible. Use --device cpu.")
+    layout = _arrange_ranks(settings, kind, script, nnodes, gpus)
+
+    notes = []
+    if cluster:
+        read = (f"{name}={r.value} (from {r.source})" for name, r in cluster.items())
+        notes.append("Cluster: " + ", ".join(read))
+    trainer = None
+    if kind == "bundled":
+        preset = values.get("preset", "gpu" if device == "cuda" else "cpu")
+        defaults = PRESETS.get(str(preset), {})
+        trainer = validate(TrainerSettings, defaults | values | {"preset": preset})
+        _check_trainer(trainer, layout, device)
+        if device == "cpu":
+            why = "No GPU found" if settings.device == "auto" else "As asked"
+            notes.append(f"{why}: training on the CPU with Gloo and the {preset} preset")
+
+    logdir = settings.logdir.expanduser().absolute()
+    ckpt_dir = _checkpoint_folder(settings, script if kind == "megatron" else ())
+    return Job(
+        settings=settings,
+        kind=kind,
+        trainer=trainer,
+        script=tuple(script),
+        device=device,
+        layout=layout,
+        nnodes=nnodes,
+        node_rank=node_rank,
+        master_addr=master_addr,
+        nproc_per_node=layout.world_size // nnodes,
+        logdir=logdir,
+        ckpt_dir=ckpt_dir or logdir / "checkpoints",
+        notes=tuple(notes),
+    )
+
+
+def _place_node(settings: Settings) -> tuple[int, int | None, str]:
+    nnodes = settings.nnodes or 1
+    if (nnodes > 1 or settings.spare) and not settings.master_addr:
+        raise UserError("Node 0's address is unknown. Give --master-addr or set MASTER_ADDR.")
+    address = (settings.master_addr or "127.0.0.1").strip("[]")
+    rank = settings.node_rank
+    # An orchestrator that runs one line everywhere numbers its extra nodes on from the last.
+    if settings.spare and (rank is None or rank >= nnodes):
+        return nnodes, None, address
+    if rank is None and nnodes > 1:
+        raise UserError("This node's rank is unknown. Give --node-rank or set NODE_RANK.")
+    if (rank or 0) >= nnodes:
+        raise UserError(
+            f"Node rank {rank} is outside a job of {nnodes} node(s). "
+            "Correct --nnodes or --node-rank, or add --spare."
+        )
+    return nnodes, rank or 0, address
+
+
+def _arrange_ranks(
+    settings: Settings, kind: str, script: Sequence[str], nnodes: int, gpus: int
+) -> Layout:
+    sizes = []
+    for name, option in (("tp", "tensor"), ("pp", "pipeline")):
+        size = getattr(settings, name)
+        option = f"--{option}-model-parallel-size"
+        if kind == "megatron" and (own := scripts.argument(script, option)):
+            if not own.isdecimal() or not int(own) or size not in (None, int(own)):
+                raise UserError(f"The script's {option} {own} must be a size equal to --{name}.")
+            size = int(own)
+        sizes.append(size or (DEFAULT_PARALLEL_SIZE if kind == "bundled" else 1))
+    tp, pp = sizes
+    nproc = settings.nproc_per_node or gpus or tp * pp // math.gcd(tp * pp, nnodes)
+    if gpus and (nproc > gpus or gpus * nnodes < tp * pp):
+        raise UserError(
+            f"This job needs {max(tp * pp, nproc * nnodes)} GPUs, but has {gpus * nnodes}. "
+            "Lower --tp, --pp or --nproc-per-node, or use --device cpu."
+        )
+    if nproc * nnodes % (tp * pp):
+        raise UserError(
+            f"{nproc * nnodes} ranks ({nnodes} node(s) of {nproc}) do not divide by "
+            f"tp x pp = {tp * pp}. Change --nproc-per-node, --tp or --pp."
+        )
+    return Layout(tp, pp, nproc * nnodes // (tp * pp))
+
+
+def _checkpoint_folder(settings: Settings, megatron_script: Sequence[str]) -> Path | None:
+    own = scripts.argument(megatron_script, "--save")
+    if own and settings.ckpt_dir and Path(own).resolve() != settings.ckpt_dir.resolve():
+        raise UserError("--ckpt-dir differs from the script's --save. Give only one of them.")
+    folder = Path(own) if own else settings.ckpt_dir
+    return folder.expanduser().absolute() if folder else None
+
+
+def _check_trainer(trainer: TrainerSettings, layout: Layout, device: str) -> None:
+    step = trainer.micro_batch_size
+    rules = [
+        (
+            trainer.layers >= layout.pp,
+            f"--layers {trainer.layers} leaves a stage of --pp {layout.pp} empty. Add layers.",
+        ),
+        (
+            trainer.hsize % trainer.heads == 0,
+            f"--hsize {trainer.hsize} does not divide by --heads {trainer.heads}. Change either.",
+        ),
+        (
+            trainer.heads % layout.tp == 0,
+            f"--heads {trainer.heads} does not divide by --tp {layout.tp}. Change either.",
+        ),
+        (
+            trainer.global_batch_size % (step * layout.dp) == 0,
+            f"--global-batch-size {trainer.global_batch_size} does not divide by "
+            f"--micro-batch-size {step} x {layout.dp} replica(s). "
+            f"Use a multiple of {step * layout.dp}.",
+        ),
+        (
+            trainer.seq_length <= trainer.max_positions,
+            f"--seq-length {trainer.seq_length} is more than --max-positions "
+            f"{trainer.max_positions}. Raise the latter.",
+        ),
+        (trainer.min_lr <= trainer.lr, f"--min-lr {trainer.min_lr} is above --lr. Lower it."),
+        (
+            trainer.warmup_fraction < trainer.decay_fraction,
+            "--warmup-fraction must be less than --decay-fraction.",
+        ),
+        (
+            device == "cuda" or trainer.precision != "fp16",
+            "fp16 needs a GPU. Use --precision fp32 or bf16.",
+        ),
+        (
+            device == "cpu" or not trainer.pace_ms,
+            "Pacing emulates a device on the CPU. Add --device cpu.",
+        ),
+        (
+            bool(trainer.vocab_file) == bool(trainer.merge_file),
+            "--vocab-file and --merge-file go together. Give both.",
+        ),
+    ]
+    files = [trainer.tokenizer_model, trainer.vocab_file, trainer.merge_file]
+    if trainer.data_path:
+        files += [Path(f"{trainer.data_path}.{ending}") for ending in ("bin", "idx")]
+    rules += [(file.exists(), f"{file} does not exist. Check the path.") for file in files if file]
+    if broken := [message for holds, message in rules if not holds]:
+        raise UserError("\n".join(broken))

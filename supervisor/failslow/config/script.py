@@ -1,0 +1,54 @@
+"""What can be told about the user's script before it runs."""
+
+import importlib.util
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from failslow.errors import UserError
+
+_IMPORTS_MEGATRON_TRAINING = re.compile(
+    rb"^\s*(from|import)\s+megatron\.training\b|^\s*from\s+megatron\s+import\s.*\btraining\b", re.M
+)
+
+
+def find_source(script: Sequence[str]) -> Path | None:
+    """The file that `python SCRIPT...` would run, where that is known without importing."""
+    if script[0] != "-m":
+        if script[0].startswith("-"):
+            raise UserError(f"{script[0]} is not a script. Put failslow-run's flags before `--`.")
+        if Path(script[0]).name.startswith("python") and not script[0].endswith(".py"):
+            raise UserError(f"Leave out {script[0]}: give the script itself after `--`.")
+        if not Path(script[0]).exists():
+            raise UserError(f"The script {script[0]} does not exist. Check its path.")
+        return Path(script[0])
+    if len(script) < 2:
+        raise UserError("-m needs the name of a module.")
+    package, *inner = script[1].split(".")
+    for root in (Path.cwd(), *map(Path, sys.path)):
+        stem = root.joinpath(package, *inner)
+        for candidate in (stem.with_name(stem.name + ".py"), stem / "__main__.py"):
+            if candidate.is_file():
+                return candidate
+    if not package or importlib.util.find_spec(package) is None:
+        raise UserError(f"There is no module {script[1]}. Install it, or set PYTHONPATH.")
+    return None
+
+
+def uses_megatron_training(source: Path | None) -> bool:
+    try:
+        return source is not None and bool(_IMPORTS_MEGATRON_TRAINING.search(source.read_bytes()))
+    except OSError:
+        return False
+
+
+def argument(script: Sequence[str], option: str) -> str | None:
+    """The last value given to `option`, as argparse would read it."""
+    value = None
+    for index, word in enumerate(script):
+        if word == option and index + 1 < len(script):
+            value = script[index + 1]
+        elif word.startswith(option + "="):
+            value = word.removeprefix(option + "=")
+    return value

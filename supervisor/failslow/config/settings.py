@@ -1,0 +1,224 @@
+"""Every setting, with its one default and its line of help. Flags are made from these."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
+
+DEFAULT_REDIS_PORT = 6379
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        use_attribute_docstrings=True,
+        coerce_numbers_to_str=True,
+        allow_inf_nan=False,
+    )
+
+
+class Settings(_Section):
+    """The supervisor's settings. None means that the value is worked out, as the help says."""
+
+    tp: PositiveInt | None = None
+    """Tensor-parallel size. Default: 2 for the bundled trainer, else the script's own."""
+    pp: PositiveInt | None = None
+    """Pipeline-parallel size. Default: 2 for the bundled trainer, else the script's own."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """What to train on."""
+    probe: int = Field(default=1, ge=0, le=1)
+    """1 records communication calls, through the preloaded NCCL probe or around Gloo."""
+    device_timing: bool = False
+    """Also load the probe as NCCL's profiler plugin, for GPU times in short windows."""
+    logdir: Path = Path("trainlog")
+    """Where run folders go."""
+    ckpt_dir: Path | None = None
+    """Durable checkpoints; a run resumes from here. Default: checkpoints in the log folder."""
+    keep_checkpoints: int = Field(default=3, ge=2)
+    """How many of the bundled trainer's checkpoints to keep."""
+    fresh_if_finished: bool = False
+    """Set a finished run's checkpoint folder aside and train again."""
+    shm_dir: Path = Path("/dev/shm")
+    """A folder in memory, for probe rings and for state during a restart."""
+    nnodes: PositiveInt | None = None
+    """Number of nodes. Default: from the environment, else 1."""
+    node_rank: NonNegativeInt | None = None
+    """This node's rank. Default: from the environment."""
+    master_addr: str | None = None
+    """Node 0's address. Default: from the environment."""
+    nproc_per_node: PositiveInt | None = None
+    """Ranks on this node. Default: the GPU count, else the fewest that fit tp x pp."""
+    redis_port: int = Field(default=DEFAULT_REDIS_PORT, ge=1, le=65535)
+    """The control plane's port on node 0."""
+    no_redis_auth: bool = False
+    """Run Redis without a password although other hosts can reach it."""
+    master_port: str | None = None
+    """The workers' rendezvous port, or a range such as 29500-29510. Default: a free one."""
+    max_restarts: NonNegativeInt | None = None
+    """Unplanned restarts in a row without progress. Default: 3; 0 if not known to resume."""
+    hang_timeout: PositiveFloat | None = None
+    """Seconds without progress in a step before a restart. Default: learned from the run."""
+    phase_timeout: PositiveFloat | None = None
+    """The same for start-up, evaluation and saves. Default: learned; 30 minutes at first."""
+    grace: PositiveFloat = 120
+    """Seconds allowed for a last save after a signal."""
+    node_timeout: float = Field(default=10, ge=3)
+    """Seconds of silence, with no step made, after which a node counts as lost."""
+    join_timeout: PositiveFloat = 900
+    """Seconds to wait for a missing node, node 0 included."""
+    start_method: Literal["auto", "standby"] = "auto"
+    """auto forks workers from a preloaded process where that is safe; standby never forks."""
+    mitigate: Literal["off", "advise", "auto"] = "advise"
+    """What to do about a slowdown: nothing, log the plan, or apply it."""
+    spare: bool = False
+    """Wait as a replacement node."""
+    allow_requeue: bool = False
+    """Let the controller save and exit 75 to get rid of a slow node."""
+    allow_inject: bool = False
+    """Accept drills from `failslow inject`."""
+    preflight: bool = False
+    """Test every rank and its links before training."""
+    launcher: Literal["direct", "torchrun", "accelerate"] = "direct"
+    """Who starts a script's ranks."""
+    on_success: str | None = None
+    """A shell command that node 0 runs once after training has finished."""
+    metrics_port: int | None = Field(default=None, ge=1, le=65535)
+    """Serve Prometheus metrics on this port of node 0."""
+    metrics_addr: str = "127.0.0.1"
+    """The address that the metrics endpoint listens on."""
+    tensorboard_dir: Path | None = None
+    """Also write the run's curves here, for TensorBoard."""
+    wandb_project: str | None = None
+    """Also send the run's curves to this Weights & Biases project."""
+    profile: bool = False
+    """Record a PyTorch trace of a few early steps into the log folder."""
+    env: dict[str, str] = {}
+    """Environment variables for the workers. Config file only."""
+
+    @field_validator("master_port")
+    @classmethod
+    def _is_port_or_range(cls, text: str | None) -> str | None:
+        if text is not None:
+            port_range(text)
+        return text
+
+
+def port_range(text: str) -> range:
+    first, _, last = text.partition("-")
+    last = last or first
+    if not (first.isdecimal() and last.isdecimal() and 0 < int(first) <= int(last) < 65536):
+        raise ValueError("give a port such as 29500, or a range such as 29500-29510")
+    return range(int(first), int(last) + 1)
+
+
+class TrainerSettings(_Section):
+    """The bundled trainer's settings. The defaults are the GPU preset."""
+
+    preset: Literal["gpu", "cpu", "paced"] = "gpu"
+    """The defaults for the settings below. Default: gpu with GPUs, else cpu."""
+    iter: PositiveInt = 10_000
+    """Training steps."""
+    layers: PositiveInt = 64
+    """Transformer layers."""
+    hsize: PositiveInt = 2048
+    """Hidden size."""
+    heads: PositiveInt = 32
+    """Attention heads."""
+    seq_length: PositiveInt = 32
+    """Tokens in a sample."""
+    max_positions: PositiveInt = 1024
+    """Position embeddings."""
+    vocab_size: int = Field(default=50_257, ge=16)
+    """Vocabulary size. A tokenizer's must not be larger."""
+    micro_batch_size: PositiveInt = 4
+    """Samples in a micro-batch."""
+    global_batch_size: PositiveInt = 512
+    """Samples in a step."""
+    seed: int = Field(default=1234, ge=1, lt=2**31)
+    """Seed for weights, dropout and data order."""
+    lr: PositiveFloat = 1.5e-4
+    """Peak learning rate."""
+    min_lr: NonNegativeFloat = 1e-5
+    """Learning rate at the end of the cosine decay."""
+    warmup_fraction: float = Field(default=0.01, ge=0, lt=1)
+    """Share of the steps spent warming up."""
+    decay_fraction: float = Field(default=0.64, gt=0, le=1)
+    """Share of the steps after which the decay ends."""
+    weight_decay: NonNegativeFloat = 0.01
+    """AdamW's weight decay."""
+    clip_grad: NonNegativeFloat = 1.0
+    """Largest gradient norm; 0 turns clipping off."""
+    dropout: float = Field(default=0.1, ge=0, lt=1)
+    """Hidden and attention dropout."""
+    precision: Literal["fp16", "bf16", "fp32"] = "fp16"
+    """The type of weights and activations."""
+    loss_scale: float = Field(default=16384, gt=1)
+    """First value of fp16's dynamic loss scale."""
+    save_interval: PositiveInt | None = None
+    """Steps between durable saves, besides those that save_minutes asks for."""
+    save_minutes: PositiveFloat = 30
+    """Longest time between durable saves."""
+    eval_interval: NonNegativeInt = 1000
+    """Steps between validations; 0 for none."""
+    eval_iters: PositiveInt = 10
+    """Batches in a validation."""
+    data_path: Path | None = None
+    """A corpus in Megatron's indexed format, without .bin or .idx. Default: mock data."""
+    split: str = Field(default="949,50,1", pattern=r"^\d+(\.\d+)?(,\d+(\.\d+)?){0,2}$")
+    """Shares of the documents for training, validation and test."""
+    tokenizer_model: Path | None = None
+    """The corpus's SentencePiece model, or its Hugging Face tokenizer folder."""
+    vocab_file: Path | None = None
+    """The corpus's GPT-2 vocab.json, in place of tokenizer_model."""
+    merge_file: Path | None = None
+    """The merges.txt that goes with vocab_file."""
+    pace_ms: NonNegativeFloat = 0
+    """Emulate a device: each layer's forward pass takes this long, its backward twice."""
+
+    def model_identity(self) -> dict[str, Any]:
+        """What must be equal for a checkpoint to belong to this model."""
+        names = {"layers", "hsize", "heads", "max_positions", "vocab_size", "precision"}
+        return self.model_dump(include=names)
+
+
+_CPU_PRESET = {
+    "iter": 100,
+    "layers": 8,
+    "hsize": 64,
+    "heads": 4,
+    "max_positions": 64,
+    "vocab_size": 256,
+    "global_batch_size": 32,
+    "lr": 2e-3,
+    "min_lr": 2e-4,
+    "warmup_fraction": 0.05,
+    "dropout": 0.0,
+    "precision": "fp32",
+    "save_interval": 50,
+    "eval_interval": 50,
+    "eval_iters": 2,
+}
+
+PRESETS: dict[str, dict[str, Any]] = {
+    "gpu": {},
+    "cpu": _CPU_PRESET,
+    "paced": _CPU_PRESET
+    | {
+        "seq_length": 8,
+        "micro_batch_size": 1,
+        "global_batch_size": 8,
+        "pace_ms": 6,
+        "save_interval": None,
+        "eval_interval": 0,
+    },
+}

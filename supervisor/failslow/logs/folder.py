@@ -1,0 +1,101 @@
+"""Make a node's folder in the log folder, and describe the run in it."""
+
+import contextlib
+import datetime
+import importlib.metadata
+import json
+import platform
+import re
+import socket
+from pathlib import Path
+from typing import Any
+
+from failslow import __version__
+from failslow.config.job import Job
+from failslow.storage.files import write_atomically
+
+FORMAT = 1
+HIDDEN = "(hidden)"
+_SECRET = re.compile(r"passw|secret|credential|(token|key|auth)(?![a-z])", re.I)
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.datetime.fromtimestamp(seconds, datetime.UTC).isoformat(timespec="microseconds")
+
+
+def new_run_name(logdir: Path) -> str:
+    """The time, moved on if another run began in the same second."""
+    moment = datetime.datetime.now()
+    while node_folder(logdir, name := f"{moment:%Y%m%d_%H%M%S}", 0).exists():
+        moment += datetime.timedelta(seconds=1)
+    return name
+
+
+def node_folder(logdir: Path, run_name: str, node: int) -> Path:
+    # The name comes through Redis, and nothing from there is trusted as a path.
+    return logdir / f"log_{re.sub(r'[^0-9_]', '', run_name)}_rank{node}"
+
+
+def without_secrets(variables: dict[str, str]) -> dict[str, str]:
+    return {name: HIDDEN if _SECRET.search(name) else value for name, value in variables.items()}
+
+
+def arguments_without_secrets(words: tuple[str, ...]) -> list[str]:
+    shown = list(words)
+    for index, word in enumerate(words):
+        option, joined, _ = word.partition("=")
+        if option.startswith("--") and _SECRET.search(option):
+            if joined:
+                shown[index] = f"{option}={HIDDEN}"
+            elif index + 1 < len(words) and not words[index + 1].startswith("--"):
+                shown[index + 1] = HIDDEN
+    return shown
+
+
+def describe(job: Job) -> dict[str, Any]:
+    """The resolved settings, fit to be shown."""
+    description = job.model_dump(mode="json", exclude={"notes"})
+    description["settings"]["env"] = without_secrets(job.settings.env)
+    description["script"] = arguments_without_secrets(job.script)
+    return description
+
+
+def create(job: Job, run_name: str, node: int, redis_port: int) -> Path:
+    """A log folder that cannot be written never stops a job that is under way."""
+    folder = node_folder(job.logdir, run_name, node)
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "ncclprobe.log").touch()
+        # A spare that stands in for node 0 leaves node 0's description, with its Redis, alone.
+        if job.node_rank is not None or not (folder / "run.json").exists():
+            facts = {
+                "format": FORMAT,
+                **describe(job),
+                "versions": _versions(),
+                "host": socket.gethostname(),
+                "redis": {"host": job.master_addr, "port": redis_port},
+            }
+            amend(folder, facts)
+        if job.node_rank == 0:
+            link = job.logdir / f".latest.{run_name}"
+            link.unlink(missing_ok=True)
+            link.symlink_to(folder.name)
+            link.replace(job.logdir / "latest")
+    return folder
+
+
+def amend(folder: Path, facts: dict[str, Any]) -> None:
+    """Add to run.json."""
+    path = folder / "run.json"
+    with contextlib.suppress(OSError, ValueError):
+        facts = json.loads(path.read_text()) | facts
+    with contextlib.suppress(OSError):
+        write_atomically(path, json.dumps(facts, indent=1) + "\n", durable=False)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"failslow": __version__, "python": platform.python_version()}
+    for package in ("torch", "megatron-core"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return versions

@@ -1,0 +1,234 @@
+"""The messages between the controller and the agents.
+
+Both directions state how things should be or are, never what changed, so a lost message or a
+restarted Redis costs nothing: the next message says it all again.
+"""
+
+from enum import IntEnum
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from failslow.layout import Layout, Plan
+from failslow.measure import HardwareTest
+
+HEARTBEAT_SECONDS = 1.0
+
+Phase = Literal["startup", "step", "evaluation", "save", "test"]
+Remedy = Literal[
+    "stop", "save", "restart", "repartition", "handover", "rebalance", "reassign", "test"
+]
+
+
+class Message(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
+    )
+
+
+class Stop(IntEnum):
+    """How workers should stop. Ranks that are told different things take the greatest."""
+
+    NO = 0
+    HAND_OVER = 1
+    SAVE = 2
+
+
+class Drill(Message):
+    """Slow one slot by `factor`, or cap the link between two at `megabits` a second."""
+
+    slots: tuple[int, ...]
+    factor: float = 1.0
+    megabits: float = 0.0
+
+
+class Directives(Message):
+    """What running workers should do. They apply a serial once all of them hold it."""
+
+    serial: int = 0
+    micro_batches: tuple[int, ...] = ()
+    drills: tuple[Drill, ...] = ()
+    test_id: int = 0
+    test: HardwareTest | None = None
+
+
+class Resume(Message):
+    source: Literal["nothing", "memory", "disk"] = "nothing"
+    step: int = 0
+    generation: int = 0
+    """Whose state lies in memory."""
+
+
+class Launch(Message):
+    generation: int
+    plan: Plan
+    resume: Resume
+    rendezvous_addr: str
+    rendezvous_port: int
+    shared_checkpoints: bool
+
+
+class Order(Message):
+    """What every node should be doing."""
+
+    serial: int = 0
+    run_name: str = ""
+    """The time in the log folders' names."""
+    folder_token: str = ""
+    """Also written into node 0's checkpoint folder: a node that finds it there shares it."""
+    members: tuple[str, ...] = ()
+    """Agent ids by node rank."""
+    intent: Literal["clear", "run", "diagnose", "exit"] = "clear"
+    launch: Launch | None = None
+    stop: Stop = Stop.NO
+    stop_signal: int = 0
+    """For scripts that can be asked to stop in no other way."""
+    directives: Directives = Directives()
+    keep_handover: int = 0
+    """The generation whose state must stay in memory."""
+    device_timing: bool = False
+    dismissed: dict[str, tuple[int, str]] = {}
+    """Agents that must leave, with their exit code and the reason."""
+    exit_code: int = 0
+    exit_reason: str = ""
+
+
+class Facts(Message):
+    """What the trainer says about itself once it is set up."""
+
+    layout: Layout
+    plan: Plan = Plan()
+    step: int = 0
+    """The step that it resumes after."""
+    total_steps: int | None = None
+    global_batch_size: int | None = None
+    micro_batch_size: int | None = None
+    refusals: dict[Remedy, str] = {}
+    """The remedies that it cannot take, each with the reason."""
+    resumes: bool = False
+    """It goes on from its last checkpoint, and it says so when it stops or finishes."""
+
+
+class Stopped(Message):
+    kind: Literal["stopped"] = "stopped"
+    step: int = 0
+    state: Literal["nothing", "memory", "disk"] = "nothing"
+    finished: bool = False
+    problem: str = ""
+    """Why the state is not where it was asked to be."""
+
+
+class Failure(Message):
+    rank: int | None
+    """None for a launcher or a preloading process."""
+    time: float
+    summary: str
+    cause: Literal["signal", "error", "memory", "input", "state", "echo"] = "error"
+    """`input` will fail again; `state` could not be loaded; `echo` follows a peer's failure."""
+    log: str = ""
+    lines: tuple[str, ...] = ()
+
+
+class WorkerInfo(Message):
+    rank: int
+    pid: int
+    layers: tuple[int, ...] = ()
+    """The layers that its model really holds, from 0."""
+
+
+class Diagnosis(Message):
+    frozen: tuple[int, ...]
+    """Ranks whose process has been stopped by a signal."""
+    positions: tuple[tuple[int, ...], ...]
+
+
+class Workers(Message):
+    """One generation on one node."""
+
+    generation: int = 0
+    alive: bool = False
+    """False once the workers and all their descendants are gone."""
+    ranks: tuple[WorkerInfo, ...] = ()
+    facts: Facts | None = None
+    phase: Phase = "startup"
+    activity: int = 0
+    """Grows with every sign of progress."""
+    suspended: bool = False
+    """A worker has been stopped by a signal."""
+    state_bytes: int = 0
+    stopped: Stopped | None = None
+    failures: tuple[Failure, ...] = ()
+    diagnosis: Diagnosis | None = None
+
+
+class NodeStatus(Message):
+    kind: Literal["status"] = "status"
+    agent: str
+    node: int | None
+    """The node rank that it was started with; None for a spare."""
+    host: str
+    address: str
+    master_seen_as: str
+    fingerprint: dict[str, str] | None = None
+    """Sent until the agent is a member."""
+    order_seen: int = 0
+    warm: bool = False
+    free_port: int = 0
+    shares_checkpoints: bool = False
+    shm_room: int = 0
+    memory_room: int = 0
+    handover: int = 0
+    """The generation whose state it holds in memory."""
+    signal: int = 0
+    leaving: bool = False
+    workers: Workers = Workers()
+
+
+class StepSummary(Message):
+    """One node's share of one step."""
+
+    kind: Literal["step"] = "step"
+    node: int
+    generation: int
+    step: int
+    time_ms: float
+    ended_at: float
+    routine: bool = True
+    loss: float | None = None
+    batch_size: int | None = None
+    tokens: int | None = None
+    applied: int = 0
+    """The serial of the directives that the step ran under."""
+    ranks: bytes = b""
+    traffic: bytes = b""
+
+
+class Memberships(Message):
+    kind: Literal["memberships"] = "memberships"
+    generation: int
+    rows: tuple[tuple[int, ...], ...]
+
+
+class Timings(Message):
+    """One rank's part of a hardware test."""
+
+    kind: Literal["timings"] = "timings"
+    test_id: int
+    rank: int
+    matmul_ms: float | None
+    transfers: tuple[tuple[int, int, float], ...]
+    transfer_bytes: int
+
+
+class Notice(Message):
+    """Something for the job's event log."""
+
+    kind: Literal["notice"] = "notice"
+    event: str
+    message: str
+    warning: bool = False
+    fields: dict[str, int | float | str] = {}
+
+
+Report = NodeStatus | StepSummary | Memberships | Timings | Notice
+REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="kind")])

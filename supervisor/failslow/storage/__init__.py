@@ -1,0 +1,1 @@
+"""The checkpoint folder: its lease, its checkpoints and who may publish them."""

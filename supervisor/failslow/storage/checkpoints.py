@@ -1,0 +1,178 @@
+"""Find, publish and prune checkpoints.
+
+A checkpoint is written in a staging folder, and becomes visible by two renames: into its
+generation's fence folder, and from there into place. The controller renames the fence for each new
+generation, so an old generation's first rename fails, however late it comes, without any lock.
+"""
+
+import contextlib
+import re
+import shutil
+import time
+import zlib
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from failslow.errors import UserError
+from failslow.layout import Layout, Plan
+from failslow.storage.files import sync, write_atomically
+
+FORMAT = 1
+MANIFEST = "failslow.json"
+TRACKER = "latest_checkpointed_iteration.txt"
+_NAME = re.compile(r"iter_(\d{7,})")
+
+
+class Fenced(Exception):
+    """A newer generation owns the checkpoint folder."""
+
+
+class FileSum(BaseModel):
+    size: int
+    crc32: int
+
+
+class Manifest(BaseModel):
+    format: int = FORMAT
+    step: int
+    model: dict[str, Any]
+    layout: Layout
+    plan: Plan
+    files: dict[str, FileSum]
+
+
+def checksum(path: Path) -> FileSum:
+    size = crc = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            size, crc = size + len(block), zlib.crc32(block, crc)
+    return FileSum(size=size, crc32=crc)
+
+
+class CheckpointStore:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.private = folder / ".failslow"
+
+    def path(self, step: int) -> Path:
+        return self.folder / f"iter_{step:07d}"
+
+    def steps(self) -> list[int]:
+        """The published checkpoints, newest first."""
+        matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("iter_*"))
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
+
+    def manifest(self, step: int) -> Manifest | None:
+        try:
+            return Manifest.model_validate_json((self.path(step) / MANIFEST).read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def damage(self, step: int) -> str | None:
+        """What is visibly wrong with a checkpoint. Workers compare the checksums as they load."""
+        manifest = self.manifest(step)
+        if manifest is None:
+            return f"{MANIFEST} is missing or unreadable"
+        for name, expected in manifest.files.items():
+            file = self.path(step) / name
+            if not file.is_file():
+                return f"{name} is missing"
+            if (size := file.stat().st_size) != expected.size:
+                return f"{name} has {size} bytes in place of {expected.size}"
+        return None
+
+    def set_aside(self, step: int) -> Path:
+        target = self.path(step).with_suffix(f".damaged-{time.time_ns()}")
+        return self.path(step).rename(target)
+
+    def check_model(self, identity: dict[str, Any]) -> None:
+        """Refuse a folder that the bundled trainer could not resume from. Changes nothing."""
+        manifests = [manifest for step in self.steps() if (manifest := self.manifest(step))]
+        advice = "It was left as it is. Choose another --ckpt-dir"
+        if not manifests and (self.steps() or (self.folder / TRACKER).exists()):
+            raise UserError(
+                f"{self.folder} holds, or once held, checkpoints, but none with a readable "
+                f"{MANIFEST}. {advice}."
+            )
+        for manifest in manifests:
+            if manifest.format > FORMAT:
+                raise UserError(f"{self.folder} is from a newer failslow. {advice}, or upgrade.")
+            if different := [
+                f"{name} {manifest.model.get(name)} there and {value} here"
+                for name, value in identity.items()
+                if manifest.model.get(name) != value
+            ]:
+                raise UserError(
+                    f"{self.folder} holds a checkpoint of another model ({'; '.join(different)}). "
+                    f"{advice}, or use that model's settings."
+                )
+
+    def _fence(self, generation: int) -> Path:
+        return self.private / f"fence-{generation}"
+
+    def fenced_generation(self) -> int:
+        endings = (path.name.removeprefix("fence-") for path in self.private.glob("fence-*"))
+        return max((int(ending) for ending in endings if ending.isdecimal()), default=0)
+
+    def hand_fence_to(self, generation: int) -> None:
+        fence = self._fence(generation)
+        if current := self.fenced_generation():
+            # A rename needs no space, so this works on a full disk.
+            self._fence(current).rename(fence)
+        else:
+            fence.mkdir(parents=True)
+        for leftover in (*fence.iterdir(), *self.private.glob("staging-*")):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+    def staging(self, generation: int) -> Path:
+        """Where a generation writes `iter_N` folders before it publishes them."""
+        return self.private / f"staging-{generation}"
+
+    def publish(self, generation: int, step: int) -> Path:
+        """Make a fully written checkpoint visible, and point Megatron's tracker at it."""
+        target = self.path(step)
+        staged = self.staging(generation) / target.name
+        sync(staged)
+        fenced = self._through_fence(generation, staged, target.name)
+        replaced = None
+        if target.exists():
+            replaced = self._through_fence(generation, target, "replaced")
+        try:
+            fenced.rename(target)
+        except FileNotFoundError as error:
+            raise Fenced(f"generation {generation} may no longer publish") from error
+        sync(self.folder)
+        # The checkpoint stands without the tracker, which the controller repairs.
+        with contextlib.suppress(OSError):
+            self.track(step)
+        if replaced:
+            shutil.rmtree(replaced, ignore_errors=True)
+        return target
+
+    def track(self, step: int) -> None:
+        write_atomically(self.folder / TRACKER, str(step))
+
+    def prune(self, generation: int, keep: int) -> None:
+        for step in self.steps()[keep:]:
+            old = self._through_fence(generation, self.path(step), f"pruned-{step}")
+            shutil.rmtree(old, ignore_errors=True)
+
+    def _through_fence(self, generation: int, folder: Path, name: str) -> Path:
+        try:
+            return folder.rename(self._fence(generation) / name)
+        except FileNotFoundError as error:
+            raise Fenced(f"generation {generation} may no longer publish") from error
+
+    def write_token(self, token: str) -> None:
+        """Name a file for the token, as a new name shows through NFS's caches sooner."""
+        self.private.mkdir(parents=True, exist_ok=True)
+        old = next(self.private.glob("token-*"), None)
+        if old:
+            old.rename(self.private / f"token-{token}")
+        else:
+            (self.private / f"token-{token}").touch()
+
+    def has_token(self, token: str) -> bool:
+        return any(path.name == f"token-{token}" for path in self.private.glob("token-*"))

@@ -1,0 +1,48 @@
+"""Let all ranks act at the same step, whenever their agents' messages arrive."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from megatron_patches import gloo_probe
+
+
+def exchange_device() -> torch.device:
+    """Where tensors must be for the default process group."""
+    if "nccl" in dist.get_backend():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+class Ballot:
+    """The greatest of each value over all ranks. Read a step later, it costs no wait."""
+
+    def __init__(self, values: Sequence[int]) -> None:
+        device = exchange_device()
+        self._result = torch.tensor(values, dtype=torch.int64)
+        self._copied = None
+        with gloo_probe.unrecorded():
+            if device.type == "cpu":
+                self._work = dist.all_reduce(self._result, dist.ReduceOp.MAX, async_op=True)
+                return
+            # Pinned memory keeps both copies, like the collective, from blocking the host.
+            self._result = self._result.pin_memory()
+            on_device = self._result.to(device, non_blocking=True)
+            dist.all_reduce(on_device, dist.ReduceOp.MAX)
+            self._result.copy_(on_device, non_blocking=True)
+            self._copied = torch.cuda.Event()
+            self._copied.record()
+
+    def read(self) -> list[int]:
+        if self._copied:
+            self._copied.synchronize()
+        else:
+            with gloo_probe.unrecorded():
+                self._work.wait()
+        return self._result.tolist()
+
+
+def on_any_rank(condition: bool) -> bool:
+    """Waits for all ranks, so it is also a barrier."""
+    return bool(Ballot([condition]).read()[0])

@@ -1,0 +1,96 @@
+"""Let Megatron, which assumes CUDA, run on a CPU. Never applied where a GPU is in use."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from megatron_patches.patching import replace
+
+_FACTORIES = (
+    "arange",
+    "as_tensor",
+    "empty",
+    "empty_like",
+    "full",
+    "ones",
+    "ones_like",
+    "rand",
+    "randn",
+    "tensor",
+    "zeros",
+    "zeros_like",
+)
+_CPU = torch.device("cpu")
+
+
+class _Stream:
+    """A CPU runs everything in order, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    synchronize = wait_stream = wait_event = __init__
+
+
+def _is_cuda(device: Any) -> bool:
+    return isinstance(device, int) or (device is not None and str(device).startswith("cuda"))
+
+
+def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        if _is_cuda(kwargs.get("device")):
+            kwargs["device"] = _CPU
+        return function(*args, **kwargs)
+
+    return redirected
+
+
+def _returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+@functools.cache
+def redirect_cuda() -> None:
+    """Call before Megatron is imported."""
+    # Megatron's fused functions would otherwise be compiled, for minutes, in every generation.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    # Dynamo lists torch's own factories at import, so it must see them unwrapped.
+    import torch._dynamo
+
+    for name in _FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self
+    torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+
+    # The optimizer asserts CUDA's type names.
+    cpu_type = torch.Tensor.type
+    torch.Tensor.type = lambda self, *args, **kwargs: (
+        cpu_type(self, *args, **kwargs)
+        if args or kwargs
+        else cpu_type(self).replace("torch.", "torch.cuda.")
+    )
+
+    cuda = torch.cuda
+    cuda.current_device = _returning(_CPU)
+    cuda.synchronize = cuda.set_device = cuda.empty_cache = _returning(None)
+    cuda.Stream = _Stream
+    cuda.current_stream = cuda.default_stream = _returning(_Stream())
+    cuda.stream = _returning(contextlib.nullcontext())
+    cuda.is_current_stream_capturing = _returning(False)
+    cuda.get_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    cuda.set_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    cuda.manual_seed = torch.default_generator.manual_seed
+
+    from megatron.core.tensor_parallel import random
+
+    replace(random, "_get_cuda_rng_state", cuda.get_rng_state)
+    replace(random, "_set_cuda_rng_state", cuda.set_rng_state)
+    # The two generators are one here, so this warning would come with every dropout.
+    random.logging.getLogger(random.__name__).addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )

@@ -1,0 +1,1 @@
+"""The bundled GPT trainer, built from megatron-core's own parts."""

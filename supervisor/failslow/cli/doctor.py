@@ -1,0 +1,26 @@
+"""`failslow doctor`."""
+
+import dataclasses
+import json
+import sys
+
+import click
+
+from failslow.node.checkup import run_checks
+from failslow.probe.library import probe_path
+
+
+@click.command()
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+def doctor(as_json: bool) -> None:
+    """Check this node. Exits 1 if a job could not run here."""
+    checks = run_checks()
+    healthy = all(check.state != "failed" for check in checks)
+    if as_json:
+        path = probe_path()
+        listed = [dataclasses.asdict(check) for check in checks]
+        click.echo(json.dumps({"ok": healthy, "probe_path": path and str(path), "checks": listed}))
+    else:
+        for check in checks:
+            click.echo(f"{check.state:<8}{check.name:<15}{check.detail}")
+    sys.exit(0 if healthy else 1)

@@ -1,0 +1,111 @@
+"""`failslow-run`."""
+
+import os
+import shlex
+import typing
+from pathlib import Path
+from typing import Any
+
+import click
+import yaml
+from pydantic.fields import FieldInfo
+
+from failslow import __version__
+from failslow.cli.errors import plain_errors
+from failslow.config.job import Job, resolve
+from failslow.config.settings import Settings, TrainerSettings
+from failslow.config.sources import flag
+from failslow.control.record import bundled_facts
+from failslow.layout import Plan
+from failslow.logs.folder import arguments_without_secrets, describe, without_secrets
+from failslow.node import environment
+from failslow.node.sensors import visible_gpus
+from failslow.node.supervisor import supervise
+from failslow.protocol import Launch, Resume
+
+
+def _option(name: str, field: FieldInfo) -> click.Option:
+    """Values stay text here: the settings check them, wherever they came from."""
+    text = field.description or ""
+    if field.annotation is bool:
+        return click.Option([flag(name), name], is_flag=True, default=None, help=text)
+    if field.default is not None and "Default:" not in text:
+        text += f" Default: {field.default}."
+    is_choice = typing.get_origin(field.annotation) is typing.Literal
+    metavar = "|".join(typing.get_args(field.annotation)) if is_choice else "VALUE"
+    return click.Option([flag(name), name], metavar=metavar, help=text)
+
+
+class _Command(click.Command):
+    def format_options(self, context: click.Context, formatter: click.HelpFormatter) -> None:
+        titles = {False: "Options", True: "The bundled trainer (defaults are the gpu preset's)"}
+        for for_trainer, title in titles.items():
+            records = [
+                record
+                for option in self.get_params(context)
+                if (option.name in TrainerSettings.model_fields) == for_trainer
+                and (record := option.get_help_record(context))
+            ]
+            with formatter.section(title):
+                formatter.write_dl(records)
+
+
+@click.command(
+    cls=_Command,
+    context_settings={"allow_interspersed_args": False, "max_content_width": 100},
+    params=[
+        _option(name, field)
+        for name, field in (Settings.model_fields | TrainerSettings.model_fields).items()
+        if name != "env"
+    ],
+)
+@click.option(
+    "--config", type=Path, metavar="FILE", help="YAML with any of these settings, and env."
+)
+@click.option("--dry-run", is_flag=True, help="Print what would be started, and start nothing.")
+@click.option("-m", "--module", is_flag=True, help="SCRIPT is a module, as for python -m.")
+@click.version_option(__version__)
+@click.argument("script", nargs=-1, type=click.UNPROCESSED, metavar="[-- SCRIPT [ARGS...]]")
+def main(
+    config: Path | None, dry_run: bool, module: bool, script: tuple[str, ...], **flags: Any
+) -> None:
+    """Train under supervision. Run the same line on every node.
+
+    With no script, this runs the bundled GPT trainer. A flag beats the environment
+    (FAILSLOW_ and the flag's name), which beats --config.
+    """
+    with plain_errors():
+        given = {name: value for name, value in flags.items() if value is not None}
+        script = ("-m", *script) if module else script
+        job = resolve(given, os.environ, config, script, lambda env: len(visible_gpus(env)))
+        if not dry_run:
+            supervise(job)
+        click.echo(yaml.safe_dump(_preview(job), sort_keys=False, width=200), nl=False)
+
+
+def _preview(job: Job) -> dict[str, Any]:
+    facts, node = bundled_facts(job), job.node_rank or 0
+    launch = Launch(
+        generation=1,
+        plan=facts.plan if facts else Plan(),
+        resume=Resume(),
+        rendezvous_addr=job.master_addr,
+        rendezvous_port=0,
+        shared_checkpoints=True,
+    )
+    added = environment.base_environment(job, os.environ).items() - os.environ.items()
+    port = {"MASTER_PORT": job.settings.master_port or "(a free one)"}
+    if environment.is_preloaded(job):
+        command = environment.standby_command(job, "SOCKET")
+    else:
+        command = environment.script_command(job, launch, node)
+    return describe(job) | {
+        "notes": list(job.notes),
+        "layers": list(launch.plan.layers),
+        "environment": without_secrets(dict(sorted(added))),
+        "ranks": [
+            environment.rank_variables(job, launch, node, local_rank) | port
+            for local_rank in range(job.nproc_per_node)
+        ],
+        "command": shlex.join(arguments_without_secrets(tuple(command))),
+    }

@@ -1,0 +1,201 @@
+"""Feed a live job's steps to the detector and the planner, and act on what they say."""
+
+import dataclasses
+from collections.abc import Callable
+
+from failslow.config.job import Job
+from failslow.control.journal import Journal
+from failslow.control.record import Record, Stage
+from failslow.control.requests import Request
+from failslow.detect.advice import advise, describe
+from failslow.detect.detector import Detector
+from failslow.detect.hardware import judge, preflight_test
+from failslow.layout import Layout, Plan
+from failslow.measure import Episode, HardwareResult, HardwareTest, Step
+from failslow.plan.policy import Decision, Options, Policy
+from failslow.protocol import Timings
+
+# GPU timing is on for a few steps now and then, and more often while a slowdown is open.
+_WINDOW_STEPS, _WINDOW_PERIOD, _WINDOW_PERIOD_WHEN_SLOW = 6, 200, 20
+_FIRST_WINDOW_STEP = 3
+
+
+def command_for(decision: Decision, plan: Plan) -> str:
+    """What an operator would type to do the same."""
+    if decision.nodes:
+        return " && ".join(f"failslow drain {node}" for node in decision.nodes)
+    target, commands = decision.plan, []
+    for name, new, old in (
+        ("reassign", target.placement or tuple(range(len(plan.placement))), plan.placement),
+        ("repartition", target.layers, plan.layers),
+        ("rebalance", target.micro_batches, plan.micro_batches),
+    ):
+        if new != old:
+            commands.append(f"failslow {name} {','.join(map(str, new))}")
+    return " && ".join(commands)
+
+
+class Analyst:
+    def __init__(
+        self, job: Job, record: Record, journal: Journal, submit: Callable[[Request], None]
+    ) -> None:
+        self._job, self._record, self._journal, self._submit = job, record, journal, submit
+        self._detector: Detector | None = None
+        self._policy: Policy | None = None
+        self._held = False
+        self._decision: Decision | None = None
+        self._timings: dict[int, Timings] = {}
+        self._preflight_id = self._steps = self._since_window = 0
+        self.advice = ""
+        """The latest plan, while a slowdown is open."""
+        if job.settings.preflight and not record.generation:
+            self._preflight_id = self._ask_for(preflight_test(job.layout))
+
+    @property
+    def episodes(self) -> tuple[Episode, ...]:
+        return self._detector.open_episodes if self._detector else ()
+
+    def observe(self, step: Step, options: Options) -> None:
+        facts = self._record.facts
+        if not self._detector or not self._policy:
+            layout: Layout = facts.layout if facts else self._job.layout
+            self._detector = Detector(layout, can_test=bool(facts and "test" not in facts.refusals))
+            act = self._job.settings.mitigate == "auto"
+            self._policy = Policy(layout, self._job.nproc_per_node, act)
+        self._report(self._detector.observe(step), step.step)
+        if self._record.stage == Stage.RUNNING and (test := self._detector.take_test()):
+            self._ask_for(test)
+        self._time_devices()
+        if self._job.settings.mitigate == "off":
+            return
+        if self._record.held != self._held:
+            self._held = self._record.held
+            (self._policy.hold if self._held else self._policy.release)()
+        if decision := self._policy.observe(step, self.episodes, options):
+            self._propose(decision, step)
+
+    def add_timings(self, timings: Timings) -> None:
+        record = self._record
+        if timings.test_id != record.order.directives.test_id:
+            return
+        self._timings[timings.rank] = timings
+        if len(self._timings) < self._job.layout.world_size:
+            return
+        parts, self._timings = self._timings.values(), {}
+        result = HardwareResult(
+            matmul_ms={part.rank: part.matmul_ms for part in parts if part.matmul_ms},
+            transfer_ms={(a, b): ms for part in parts for a, b, ms in part.transfers},
+            transfer_bytes=timings.transfer_bytes,
+        )
+        verdict = judge(result, self._job.nproc_per_node, record.plan)
+        is_preflight = timings.test_id == self._preflight_id
+        found = "; ".join(verdict.evidence) or "nothing is slow"
+        self._journal.event(
+            "preflight" if is_preflight else "hardware_tested",
+            f"{'Preflight' if is_preflight else 'Hardware test'}: {found}",
+            "warning" if verdict.evidence else "info",
+            step=record.step,
+            ranks=verdict.slow_ranks,
+            links=verdict.slow_pairs,
+            matmul_ms={str(rank): round(ms, 3) for rank, ms in result.matmul_ms.items()},
+            transfer_ms={f"{a}-{b}": round(ms, 3) for (a, b), ms in result.transfer_ms.items()},
+        )
+        if self._detector and not is_preflight:
+            self._report(self._detector.observe_test(result), record.step)
+
+    def request_over(
+        self, request: Request, refusal: str | None, out_of_memory: bool, pause_ms: float
+    ) -> None:
+        record = self._record
+        decision = self._decision if request.source == "planner" else None
+        if decision and self._policy:
+            self._decision = None
+            if refusal:
+                return self._policy.failed(decision, out_of_memory)
+            self._policy.applied(decision, pause_ms)
+        elif refusal or request.action not in ("restart", "rebalance", "drain"):
+            return
+        elif self._policy:
+            action = {"restart": "repartition", "drain": "replace"}.get(request.action, "rebalance")
+            self._policy.note_pause(action, pause_ms)
+        if request.source != "planner" and request.change != Plan():
+            record.held = True
+        if decision or request.change != Plan():
+            reason = request.reason or "the operator asked"
+            event = "plan_reverted" if decision and decision.revert else "plan_applied"
+            self._plan_event(
+                event, record.plan, reason, pause_ms=round(pause_ms), by=request.source
+            )
+
+    def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
+        if self._policy:
+            self._policy.failed(Decision("repartition", plan), out_of_memory=True)
+        self._plan_event("plan_reverted", fallback, f"layers {list(plan.layers)} ran out of memory")
+
+    def _plan_event(self, event: str, plan: Plan, reason: str, /, **fields: object) -> None:
+        words = f"layers {list(plan.layers)}, micro-batches {list(plan.micro_batches)}"
+        message = f"{'Back to' if event == 'plan_reverted' else 'Now'} {words}"
+        details = dataclasses.asdict(plan) | fields
+        self._journal.event(event, message, step=self._record.step, reason=reason, **details)
+
+    def _ask_for(self, test: HardwareTest) -> int:
+        self._timings = {}
+        test_id = self._record.order.directives.test_id + 1
+        self._record.direct(test_id=test_id, test=test)
+        return test_id
+
+    def _time_devices(self) -> None:
+        if not self._job.settings.device_timing:
+            return
+        self._steps += 1
+        self._since_window += 1
+        period = _WINDOW_PERIOD_WHEN_SLOW if self.episodes else _WINDOW_PERIOD
+        if self._steps == _FIRST_WINDOW_STEP or self._since_window >= period:
+            self._since_window = 0
+        on = self._steps >= _FIRST_WINDOW_STEP and self._since_window < _WINDOW_STEPS
+        self._record.instruct(device_timing=on)
+
+    def _report(self, episodes: list[Episode], step: int) -> None:
+        for episode in episodes:
+            self._journal.event(
+                "slowdown_ended" if episode.ended else "slowdown_detected",
+                describe(episode) if episode.ended else f"{describe(episode)} {advise(episode)}",
+                "info" if episode.ended else "warning",
+                step=step,
+                slots=[self._record.plan.slot_of(rank) for rank in episode.ranks],
+                **dataclasses.asdict(episode),
+            )
+        if not self.episodes:
+            self.advice = ""
+
+    def _propose(self, decision: Decision, step: Step) -> None:
+        if decision.action == "wait":
+            return self._journal.event(
+                "plan_deferred", decision.reason, step=step.step, reason=decision.reason
+            )
+        acts = self._job.settings.mitigate == "auto"
+        command = command_for(decision, step.plan)
+        self.advice = decision.reason if acts else f"{decision.reason} To apply it: {command}"
+        self._journal.event(
+            "plan_proposed",
+            self.advice,
+            step=step.step,
+            action=decision.action,
+            reason=decision.reason,
+            command=command,
+            nodes=decision.nodes,
+            current_ms=decision.current_ms,
+            predicted_ms=decision.predicted_ms,
+            **dataclasses.asdict(decision.plan),
+        )
+        if acts:
+            self._decision = decision
+            actions = {"rebalance": "rebalance", "replace": "drain", "requeue": "requeue"}
+            request = {
+                "action": actions.get(decision.action, "restart"),
+                "source": "planner",
+                "change": decision.plan,
+                "nodes": decision.nodes,
+                "reason": decision.reason,
+            }
+            self._submit(Request.model_validate(request))

@@ -1,0 +1,53 @@
+"""How long each phase may go without progress, learned from the run."""
+
+from collections.abc import Iterable
+
+from failslow.config.settings import Settings
+
+UNSEEN_SECONDS = 30 * 60
+# How many times the longest stay so far is allowed, and the least that is ever allowed.
+_STEP_RULE = (10, 30.0)
+_OTHER_RULE = (5, 120.0)
+
+
+class Deadlines:
+    def __init__(self, settings: Settings, now: float) -> None:
+        self._settings = settings
+        self._longest: dict[str, float] = {}
+        self.restart(now)
+
+    def restart(self, now: float) -> None:
+        """Nothing of an earlier generation's hang, or of a time when nobody was heard, remains."""
+        self._activity, self._progress_at = -1, now
+        self._phases: frozenset[str] = frozenset()
+
+    def observe(self, activity: int, phases: Iterable[str], now: float) -> None:
+        """`activity` changes whenever any rank gets further."""
+        if activity != self._activity:
+            # While some ranks save or evaluate, the others only wait for them.
+            for phase in self._phases - {"step"} or self._phases:
+                self._longest[phase] = max(self._longest.get(phase, 0), self.quiet(now))
+            self._activity, self._progress_at = activity, now
+        self._phases = frozenset(phases)
+
+    def quiet(self, now: float) -> float:
+        return now - self._progress_at
+
+    def allowed(self, phase: str) -> float:
+        is_step = phase == "step"
+        if given := self._settings.hang_timeout if is_step else self._settings.phase_timeout:
+            return given
+        if phase not in self._longest:
+            return UNSEEN_SECONDS
+        factor, least = _STEP_RULE if is_step else _OTHER_RULE
+        return max(least, factor * self._longest[phase])
+
+    def overdue(self, now: float, suspended: bool) -> str | None:
+        """The phase that has run out of time. A suspended worker is not busy, in any phase."""
+        phase = max(self._phases, key=lambda phase: (self.allowed(phase), phase), default=None)
+        if phase is None:
+            return None
+        allowed = self.allowed(phase)
+        if suspended:
+            allowed = min(allowed, self._settings.hang_timeout or _STEP_RULE[1])
+        return phase if self.quiet(now) > allowed else None

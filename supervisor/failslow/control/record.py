@@ -1,0 +1,212 @@
+"""What the controller knows, kept where a successor can find it."""
+
+import contextlib
+import time
+from enum import StrEnum
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from failslow.config.job import Job
+from failslow.control.requests import Request
+from failslow.layout import Plan, even_split
+from failslow.protocol import Drill, Facts, Order, Resume
+from failslow.storage.checkpoints import CheckpointStore
+from failslow.storage.files import write_atomically
+
+
+class ControllerStart(BaseModel):
+    """What node 0's agent tells the controller."""
+
+    job: Job
+    agent: str
+    run_name: str
+    redis_host: str
+    redis_port: int
+    log_folder: Path
+    memory_folder: Path
+
+
+class RunState(BaseModel):
+    """Kept in the checkpoint folder, for the next supervisor on node 0."""
+
+    format: int = 1
+    run_name: str
+    nnodes: int
+    plan: Plan
+    held: bool = False
+    ended: bool = False
+
+    @classmethod
+    def load(cls, store: CheckpointStore) -> "RunState | None":
+        try:
+            return cls.model_validate_json((store.private / "state.json").read_bytes())
+        except (OSError, ValidationError):
+            return None
+
+    def save(self, store: CheckpointStore) -> None:
+        # Checkpoints carry their plan too, so a full disk costs little here.
+        with contextlib.suppress(OSError):
+            write_atomically(store.private / "state.json", self.model_dump_json(), durable=False)
+
+
+class Stage(StrEnum):
+    GATHERING = "waiting"
+    """For nodes, for the last workers to be gone, or out a back-off."""
+    STARTING = "starting"
+    RUNNING = "running"
+    STOPPING = "stopping"
+    DIAGNOSING = "diagnosing"
+    CLEARING = "restarting"
+    FINISHING = "finishing"
+    """The --on-success command is running."""
+    ENDED = "finished"
+
+
+class Ending(BaseModel):
+    """The job is to save and exit."""
+
+    code: int
+    reason: str
+    signal: int = 0
+    deadline: float | None = None
+    excluded_hosts: tuple[str, ...] = ()
+
+
+class Record(BaseModel):
+    """Kept in node 0's memory folder, for a controller that takes over after a crash.
+
+    Its times are on the host's monotonic clock.
+    """
+
+    order: Order
+    stage: Stage = Stage.GATHERING
+    entered_at: float = 0
+    not_before: float = 0
+    plan: Plan
+    """In force."""
+    target: Plan | None = None
+    """Asked for, but not yet proven by a step."""
+    previous: Plan | None = None
+    """In force before the layers last moved."""
+    held: bool = False
+    """An operator chose the plan."""
+    facts: Facts | None = None
+    resume: Resume = Resume()
+    reason: str = "start"
+    """Why the next, or the current, generation was started."""
+    announced: bool = False
+    stepped: bool = False
+    """The current generation has made a step."""
+    step: int = 0
+    furthest_step: int = 0
+    strikes: int = 0
+    """Unplanned restarts since the job last got further than ever before."""
+    first_failure: str = ""
+    """The first since then."""
+    suspicion: str = ""
+    """A hang or a lost node, which explains the workers' deaths that follow."""
+    queue: list[Request] = []
+    active: Request | None = None
+    ending: Ending | None = None
+    drills: list[tuple[Drill, float | None]] = []
+
+    @property
+    def generation(self) -> int:
+        return self.order.launch.generation if self.order.launch else 0
+
+    def instruct(self, **changes: object) -> None:
+        if any(getattr(self.order, name) != value for name, value in changes.items()):
+            self.order = self.order.model_copy(update={"serial": self.order.serial + 1, **changes})
+
+    def direct(self, **changes: object) -> None:
+        old = self.order.directives
+        self.instruct(directives=old.model_copy(update={"serial": old.serial + 1, **changes}))
+
+
+def bundled_facts(job: Job) -> Facts | None:
+    """The bundled trainer's facts are known before it runs."""
+    if not (trainer := job.trainer):
+        return None
+    micro_batches = trainer.global_batch_size // trainer.micro_batch_size
+    return Facts(
+        layout=job.layout,
+        plan=Plan(
+            even_split(trainer.layers, job.layout.pp), even_split(micro_batches, job.layout.dp)
+        ),
+        total_steps=trainer.iter,
+        global_batch_size=trainer.global_batch_size,
+        micro_batch_size=trainer.micro_batch_size,
+        resumes=True,
+    )
+
+
+def plan_to_resume(saved: Plan, facts: Facts | None) -> Plan:
+    """The saved division of work, where it fits today's job. A script's hooks check their own."""
+    if facts is None:
+        return Plan(saved.layers, saved.micro_batches)
+
+    def fitting(old: tuple[int, ...], default: tuple[int, ...]) -> tuple[int, ...]:
+        return (
+            old
+            if (len(old), sum(old)) == (len(default), sum(default)) and min(old) > 0
+            else default
+        )
+
+    return Plan(
+        fitting(saved.layers, facts.plan.layers),
+        fitting(saved.micro_batches, facts.plan.micro_batches),
+    )
+
+
+class RecordKeeper:
+    """Takes over a crashed controller's record or begins one, and saves it as it changes."""
+
+    def __init__(self, start: ControllerStart, token: str, now: float) -> None:
+        self._start, self._store = start, CheckpointStore(start.job.ckpt_dir)
+        self._path = start.memory_folder / "record.json"
+        self._saved: tuple[object, ...] = ()
+        self._state: RunState | None = None
+        try:
+            self.record = Record.model_validate_json(self._path.read_bytes())
+        except FileNotFoundError:
+            self.record = self._begin(token, now)
+
+    def save(self) -> None:
+        record = self.record
+        marks = (record.order.serial, record.stage, record.step, len(record.queue), record.held)
+        if marks == self._saved:
+            return
+        self._saved = marks
+        with contextlib.suppress(OSError):
+            write_atomically(self._path, record.model_dump_json(), durable=False)
+        # A requeued job gets other hardware, which the old plan knows nothing of.
+        requeued = record.ending and record.ending.excluded_hosts and not record.held
+        state = RunState(
+            run_name=self._start.run_name,
+            nnodes=self._start.job.nnodes,
+            plan=Plan() if requeued else record.plan,
+            held=record.held,
+            ended=record.stage == Stage.ENDED,
+        )
+        if state != self._state:
+            self._state = state
+            state.save(self._store)
+
+    def _begin(self, token: str, now: float) -> Record:
+        store, facts = self._store, bundled_facts(self._start.job)
+        self._store.write_token(token)
+        earlier = RunState.load(store)
+        manifest = next(filter(None, map(store.manifest, store.steps())), None)
+        saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
+        return Record(
+            # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
+            order=Order(
+                serial=time.time_ns() // 1000, run_name=self._start.run_name, folder_token=token
+            ),
+            entered_at=now,
+            plan=plan_to_resume(saved, facts),
+            held=bool(earlier and earlier.held),
+            facts=facts,
+            reason="resume" if manifest else "start",
+        )

@@ -1,0 +1,280 @@
+"""Make this node's workers match the controller's order, and report how they stand."""
+
+import shutil
+import signal
+import socket
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from failslow import host
+from failslow.config.job import Job
+from failslow.config.settings import port_range
+from failslow.console import Console
+from failslow.logs import folder as log_folders
+from failslow.logs.writer import BackgroundWriter
+from failslow.node.crew import Crew, Site
+from failslow.node.environment import is_preloaded
+from failslow.node.failures import signal_name
+from failslow.node.loop import Loop
+from failslow.node.network import PortReserve
+from failslow.node.pool import Pool
+from failslow.node.sensors import Sensors, visible_gpus
+from failslow.node.services import Services
+from failslow.node.uplink import Uplink
+from failslow.protocol import HEARTBEAT_SECONDS, Directives, NodeStatus, Order, Stop, Workers
+from failslow.storage.checkpoints import CheckpointStore
+from failslow.worker_protocol import Assignment, Command, handover_folder
+
+log = structlog.get_logger()
+
+OUTPUT_LIMIT_BYTES = 256 << 20
+_WAITING_NOTICE_SECONDS = 30
+# The controller's verdict, which all nodes share, should come before a node's own.
+_VERDICT_SECONDS = 5
+_CONTROLLER_WIND_UP_SECONDS = 300
+
+
+@dataclass(frozen=True)
+class _Departure:
+    code: int
+    reason: str
+    deadline: float
+    """Until then the workers may go on saving."""
+
+
+class Agent:
+    def __init__(
+        self,
+        job: Job,
+        agent_id: str,
+        memory_folder: Path,
+        env: dict[str, str],
+        loop: Loop,
+        uplink: Uplink,
+        console: Console,
+        services: Services | None,
+    ) -> None:
+        self._job, self._id, self._memory_folder = job, agent_id, memory_folder
+        self._loop, self._uplink, self._console, self._services = loop, uplink, console, services
+        self._store = CheckpointStore(job.ckpt_dir)
+        ports = job.settings.master_port
+        self._ports = PortReserve(port_range(ports) if ports else None)
+        self._pool = Pool(job, loop, env, self._write_output) if is_preloaded(job) else None
+        sensors = Sensors(visible_gpus(env) if job.device == "cuda" else [])
+        self._site = Site(loop, env, self._pool, sensors, self._write_output, uplink.send)
+        self._order = Order()
+        self._crew: Crew | None = None
+        self._log_folder: Path | None = None
+        self._output: BackgroundWriter | None = None
+        self._early_output = bytearray()
+        self._shares_checkpoints = self._was_warm = False
+        self._signal = 0
+        self._departure: _Departure | None = None
+        self._next_beat = self._next_notice = 0.0
+
+    def run(self) -> int:
+        """Returns the exit code."""
+        while True:
+            news = self._take_signals()
+            if self._services:
+                self._services.tend()
+            if (order := self._uplink.order) and order is not self._order:
+                self._order, news = order, True
+                self._obey(order)
+            self._check_node_0()
+            news |= self._tend_workers()
+            now = time.monotonic()
+            if now >= self._next_beat:
+                self._next_beat, news = now + HEARTBEAT_SECONDS, True
+                self._beat()
+            if self._may_leave(now):
+                return self._leave()
+            if news:
+                self._uplink.send(self._status())
+            self._loop.turn(max(0, self._next_beat - time.monotonic()))
+
+    @property
+    def _node(self) -> int | None:
+        members = self._order.members
+        return members.index(self._id) if self._id in members else None
+
+    @property
+    def _working(self) -> bool:
+        return bool(self._crew and self._crew.alive)
+
+    def _take_signals(self) -> bool:
+        taken = bool(self._loop.signals)
+        while self._loop.signals:
+            number = self._loop.signals.pop(0)
+            if not self._signal:
+                self._signal, grace = number, self._job.settings.grace
+                log.info(f"{signal_name(number)}: saving and stopping, within {grace:g} s")
+                in_job = self._node is not None or self._services
+                reason = f"Stopped by {signal_name(number)}"
+                self._depart(128 + number, reason, grace + _VERDICT_SECONDS if in_job else 0)
+            elif number == signal.SIGINT:
+                self._depart(128 + number, "Interrupted again: not waiting for the save", 0)
+        return taken
+
+    def _depart(self, code: int, reason: str, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        if not self._departure or deadline < self._departure.deadline:
+            self._departure = _Departure(code, reason, deadline)
+
+    def _obey(self, order: Order) -> None:
+        node = self._node
+        if self._id in order.dismissed:
+            self._depart(*order.dismissed[self._id], 0)
+        elif order.intent == "exit" and (node is not None or self._services):
+            self._depart(order.exit_code, order.exit_reason, 0)
+        if not self._shares_checkpoints:
+            self._shares_checkpoints = self._store.has_token(order.folder_token)
+        if node is not None and not self._log_folder:
+            self._open_logs(node)
+        if self._crew:
+            current = order.launch and order.launch.generation == self._crew.generation
+            if order.intent in ("clear", "exit") or not current or node is None:
+                self._crew.clear()
+            elif order.intent == "diagnose":
+                self._crew.diagnose()
+            self._crew.telemetry.set_device_timing(order.device_timing)
+        latest = self._crew.generation if self._crew else 0
+        kept = {handover_folder(self._memory_folder, g) for g in (order.keep_handover, latest)}
+        for folder in set(self._memory_folder.glob("state-*")) - kept:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _open_logs(self, node: int) -> None:
+        job = self._job
+        self._log_folder = log_folders.node_folder(job.logdir, self._order.run_name, node)
+        if not self._services:
+            log_folders.create(job, self._order.run_name, node, job.settings.redis_port)
+            log.info(f"Joined as node {node}; logs are in {self._log_folder}")
+        path = self._log_folder / f"megatron_output_{node}.log"
+        self._output = BackgroundWriter(path, OUTPUT_LIMIT_BYTES)
+        self._output.write(bytes(self._early_output))
+
+    def _write_output(self, data: bytes) -> None:
+        if self._output:
+            self._output.write(data)
+        elif len(self._early_output) < 1 << 20:
+            self._early_output += data
+        if self._job.script:
+            self._console.echo(data)
+
+    def _check_node_0(self) -> None:
+        settings, silence = self._job.settings, self._uplink.silence()
+        if self._services and self._services.lease.lost:
+            self._depart(1, f"Another job has taken over {self._job.ckpt_dir}", 0)
+        elif self._services and self._services.broken:
+            self._depart(1, self._services.broken, settings.grace if self._working else 0)
+        elif silence > settings.join_timeout:
+            reason = (
+                f"No word from node 0 at {self._job.master_addr}:{settings.redis_port} for "
+                f"{settings.join_timeout:g} s ({self._uplink.problem}). Check that it runs, "
+                "and --master-addr and --redis-port"
+            )
+            self._depart(1, reason, settings.grace if self._working else 0)
+        elif silence > settings.node_timeout and time.monotonic() > self._next_notice:
+            self._next_notice = time.monotonic() + _WAITING_NOTICE_SECONDS
+            log.warning(f"Waiting for node 0 at {self._job.master_addr}: {self._uplink.problem}")
+
+    def _tend_workers(self) -> bool:
+        """True if there is news."""
+        order, node = self._order, self._node
+        latest = self._crew.generation if self._crew else 0
+        wanted = order.intent == "run" and order.launch and order.launch.generation > latest
+        if wanted and node is not None and not self._working:
+            self._launch(node)
+        crew, pool = self._crew, self._pool
+        # New standbys would compete for the CPU with workers that are starting.
+        if pool and not (crew and crew.alive and crew.started and not crew.stepped):
+            pool.fill()
+        news = False
+        if crew:
+            crew.tend(self._command(order.directives), order.stop_signal or self._signal)
+            news, crew.changed = crew.changed, False
+        if pool and pool.warm != self._was_warm:
+            self._was_warm, news = pool.warm, True
+        return news
+
+    def _command(self, directives: Directives) -> Command:
+        # Without waiting for the controller, which may be gone. The ranks tell each other.
+        return Command(
+            stop=Stop.SAVE if self._departure else self._order.stop, directives=directives
+        )
+
+    def _launch(self, node: int) -> None:
+        order = self._order
+        assert order.launch and self._log_folder
+        self._ports.release()
+        assignment = Assignment(
+            job=self._job,
+            launch=order.launch,
+            directives=order.directives,
+            stop=self._command(order.directives).stop,
+            socket=f"failslow-{self._id}-{order.launch.generation}",
+            log_folder=self._log_folder,
+            memory_folder=self._memory_folder,
+        )
+        self._crew = Crew(self._site, assignment, node)
+
+    def _beat(self) -> None:
+        if self._crew:
+            self._crew.beat()
+        if self._order.folder_token and not self._shares_checkpoints:
+            self._shares_checkpoints = self._store.has_token(self._order.folder_token)
+
+    def _status(self, leaving: bool = False) -> NodeStatus:
+        kept = self._order.keep_handover
+        address, master_seen_as = self._uplink.route
+        return NodeStatus(
+            agent=self._id,
+            node=self._job.node_rank,
+            host=socket.gethostname(),
+            address=address,
+            master_seen_as=master_seen_as,
+            fingerprint=self._job.fingerprint() if self._node is None else None,
+            order_seen=self._order.serial,
+            warm=not self._pool or self._pool.warm or bool(self._pool.failure),
+            free_port=0 if self._working else self._ports.port(),
+            shares_checkpoints=self._shares_checkpoints,
+            shm_room=shutil.disk_usage(self._memory_folder).free,
+            memory_room=host.memory_room(),
+            handover=kept if kept and handover_folder(self._memory_folder, kept).exists() else 0,
+            signal=self._signal,
+            leaving=leaving,
+            workers=self._crew.status() if self._crew else Workers(),
+        )
+
+    def _may_leave(self, now: float) -> bool:
+        if not self._departure:
+            return False
+        out_of_touch = self._uplink.silence() > self._job.settings.node_timeout
+        return now >= self._departure.deadline or (out_of_touch and not self._working)
+
+    def _leave(self) -> int:
+        assert self._departure
+        if self._crew and self._crew.alive:
+            self._crew.clear()
+            self._crew.tend(self._command(self._order.directives), 0)
+        self._uplink.send(self._status(leaving=True))
+        self._uplink.flush(2 if self._uplink.order else 0)
+        if self._services and self._order.intent == "exit":
+            # Redis outlives its last reader, and the controller still has the report to write.
+            deadline = time.monotonic() + _CONTROLLER_WIND_UP_SECONDS
+            while not (self._services.finished or self._services.broken or self._loop.signals):
+                if time.monotonic() > deadline:
+                    break
+                self._services.tend()
+                self._loop.turn(HEARTBEAT_SECONDS)
+        if self._output:
+            self._output.close()
+        code, reason = self._departure.code, self._departure.reason
+        stopped = self._crew.status().stopped if self._crew else None
+        if self._order.intent != "exit" and stopped and stopped.state == "disk":
+            reason += f". Step {stopped.step} is saved"
+        (log.error if code in (1, 2) else log.info)(reason)
+        return code

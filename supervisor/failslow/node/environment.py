@@ -1,0 +1,102 @@
+"""The command lines and environment variables that workers start with."""
+
+import os
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import megatron_patches
+from failslow.config.job import Job
+from failslow.control.access import PASSWORD_VARIABLE
+from failslow.node.network import interface_towards
+from failslow.probe.library import probe_path
+from failslow.protocol import Launch
+
+_BOOTSTRAP_FOLDER = Path(megatron_patches.__file__).parent / "bootstrap"
+_FSDP_FLAGS = {"--use-torch-fsdp2", "--use-megatron-fsdp", "--use-custom-fsdp"}
+# These describe the cluster to the supervisor, and would mislead a launcher below it.
+_NODE_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", PASSWORD_VARIABLE)
+
+
+def base_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
+    """What is the same for every rank and generation, and so can be set before the imports."""
+    env = {
+        name: value
+        for name, value in (job.settings.env | dict(environ)).items()
+        if name not in _NODE_VARIABLES and not name.startswith("PET_")
+    }
+    env.setdefault("OMP_NUM_THREADS", "1")
+    env.setdefault("PYTHONUNBUFFERED", "1")
+    if job.kind != "script" and _FSDP_FLAGS.isdisjoint(job.script):
+        env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
+    if job.settings.device == "cpu":
+        env["CUDA_VISIBLE_DEVICES"] = ""
+    if job.settings.probe and (probe := probe_path()):
+        env["LD_PRELOAD"] = ":".join(filter(None, [str(probe), env.get("LD_PRELOAD")]))
+        if job.settings.device_timing:
+            env.setdefault("NCCL_PROFILER_PLUGIN", str(probe))
+    if not is_preloaded(job):
+        paths = [str(_BOOTSTRAP_FOLDER), env.get("PYTHONPATH")]
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
+    return env
+
+
+def is_preloaded(job: Job) -> bool:
+    """Any other script may depend on what it does before it imports torch."""
+    return job.kind != "script" and job.settings.launcher == "direct"
+
+
+def generation_variables(launch: Launch, log_folder: Path) -> dict[str, str]:
+    """Defaults, which give way to the user's values."""
+    variables = {"NCCLPROBE_LOG_PATH": str(log_folder / "ncclprobe.log")}
+    # Gloo would listen on whatever the host's name resolves to, which may be loopback.
+    if interface := interface_towards(launch.rendezvous_addr):
+        variables["GLOO_SOCKET_IFNAME"] = interface
+    return variables
+
+
+def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict[str, str]:
+    """The variables that torchrun gives a rank."""
+    rank = launch.plan.rank_in(node * job.nproc_per_node + local_rank)
+    values = {
+        "RANK": rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": node,
+        "ROLE_RANK": rank,
+        "ROLE_NAME": "default",
+        "WORLD_SIZE": job.layout.world_size,
+        "LOCAL_WORLD_SIZE": job.nproc_per_node,
+        "GROUP_WORLD_SIZE": job.nnodes,
+        "ROLE_WORLD_SIZE": job.layout.world_size,
+        "MASTER_ADDR": launch.rendezvous_addr,
+        "MASTER_PORT": launch.rendezvous_port,
+        "TORCHELASTIC_RESTART_COUNT": launch.generation - 1,
+    }
+    return {name: str(value) for name, value in values.items()}
+
+
+def standby_command(job: Job, socket_descriptor: int | str) -> list[str]:
+    module = "megatron_patches.standby"
+    return [sys.executable, "-P", "-m", module, str(socket_descriptor), job.device, *job.script]
+
+
+def script_command(job: Job, launch: Launch, node: int) -> list[str]:
+    """One rank of a script, or the launcher that starts all of this node's."""
+    address, port = launch.rendezvous_addr, launch.rendezvous_port
+    if job.settings.launcher == "torchrun":
+        launcher = [
+            *("-m", "torch.distributed.run", f"--nnodes={job.nnodes}", f"--node-rank={node}"),
+            f"--nproc-per-node={job.nproc_per_node}",
+            *(f"--master-addr={address}", f"--master-port={port}"),
+        ]
+    elif job.settings.launcher == "accelerate":
+        launcher = [
+            *("-m", "accelerate.commands.launch", f"--num_machines={job.nnodes}"),
+            *(f"--machine_rank={node}", f"--num_processes={job.layout.world_size}"),
+            *(f"--main_process_ip={address}", f"--main_process_port={port}"),
+            # Whatever the device, this is what makes accelerate start a process for each rank.
+            *(["--multi_gpu"] if job.layout.world_size > 1 else []),
+        ]
+    else:
+        launcher = []
+    return [sys.executable, *launcher, *job.script]

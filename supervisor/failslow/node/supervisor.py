@@ -1,0 +1,157 @@
+"""Check this node, split into guardian and agent, and see the job through."""
+
+import importlib.util
+import os
+import secrets
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from failslow import linux
+from failslow.config.job import Job
+from failslow.config.settings import port_range
+from failslow.console import Console
+from failslow.control.record import ControllerStart, RunState
+from failslow.control.server import RedisServer, plan_server
+from failslow.errors import UserError
+from failslow.logs import folder as log_folders
+from failslow.node import guardian, memory_folder
+from failslow.node.agent import Agent
+from failslow.node.environment import base_environment
+from failslow.node.loop import Loop
+from failslow.node.network import has_ipv6, is_free
+from failslow.node.services import Services
+from failslow.node.uplink import Uplink
+from failslow.probe.library import probe_path
+from failslow.storage.checkpoints import CheckpointStore
+from failslow.storage.files import require_writable
+from failslow.storage.lease import Lease
+
+log = structlog.get_logger()
+
+_GUARDIAN_DIED = signal.SIGRTMIN + 1
+
+
+def supervise(job: Job) -> NoReturn:
+    """Raises UserError, with nothing left running, if the job cannot start."""
+    _check_node(job)
+    agent_id = secrets.token_hex(6)
+    memory = memory_folder.create(job.settings.shm_dir, agent_id)
+    # nohup ignores SIGHUP, and then it must not stop the job.
+    ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
+    _split_off_guardian(memory)
+    loop = Loop(set(guardian.STOP_SIGNALS) - ignored)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, guardian.WATCHED_SIGNALS)
+    console = Console()
+    services = None
+    try:
+        host, port, password = job.master_addr, job.settings.redis_port, None
+        if job.node_rank == 0:
+            server, services = _host_control_plane(job, agent_id, memory, loop)
+            host, port, password = server.local_address, server.port, server.password
+        for note in job.notes:
+            log.info(note)
+        if job.settings.probe and not probe_path():
+            log.warning(
+                "The NCCL probe was not built, so its calls go unrecorded. Reinstall failslow"
+            )
+        env = base_environment(job, os.environ)
+        uplink = Uplink(host, port, password, loop.wake)
+        code = Agent(job, agent_id, memory, env, loop, uplink, console, services).run()
+    finally:
+        guardian.clear_up(str(memory))
+        if services:
+            services.lease.release()
+        console.close()
+    # The uplink's threads may be in the middle of a call.
+    os._exit(code)
+
+
+def _check_node(job: Job) -> None:
+    require_writable(job.logdir, "--logdir")
+    if job.trainer:
+        CheckpointStore(job.ckpt_dir).check_model(job.trainer.model_identity())
+    require_writable(job.ckpt_dir, "--ckpt-dir")
+    if (ports := job.settings.master_port) and job.node_rank == 0:
+        if not any(map(is_free, port_range(ports))):
+            raise UserError(f"Port {ports} is in use. Choose another with --master-port.")
+    needed = {
+        "accelerate": job.settings.launcher == "accelerate",
+        "tensorboard": job.settings.tensorboard_dir,
+        "wandb": job.settings.wandb_project,
+    }
+    for package, is_needed in needed.items():
+        if is_needed and not importlib.util.find_spec(package):
+            raise UserError(f"{package} is not installed. Run: pip install {package}")
+
+
+def _split_off_guardian(memory: Path) -> None:
+    """Returns in a child, in a session of its own, so that no one signal can kill both."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, guardian.WATCHED_SIGNALS)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    linux.adopt_orphans()
+    guardian_id = os.getpid()
+    sys.stdout.flush()
+    if agent := os.fork():
+        arguments = ["-I", "-S", guardian.__file__, str(agent), str(memory)]
+        os.execv(sys.executable, [sys.executable, *arguments])
+
+    def abandon(*_: object) -> None:
+        guardian.clear_up(str(memory))
+        os._exit(128 + signal.SIGKILL)
+
+    os.setsid()
+    linux.adopt_orphans()
+    signal.signal(_GUARDIAN_DIED, abandon)
+    linux.die_with_parent(guardian_id, _GUARDIAN_DIED)
+
+
+def _host_control_plane(
+    job: Job, agent_id: str, memory: Path, loop: Loop
+) -> tuple[RedisServer, Services]:
+    store = CheckpointStore(job.ckpt_dir)
+    lease = _take_lease(job, store)
+    try:
+        server = plan_server(job, is_free, has_ipv6())
+    except UserError:
+        lease.release()
+        raise
+    earlier = RunState.load(store)
+    # The other nodes of an unfinished run may still be there, writing to folders of its name.
+    if earlier and not earlier.ended and earlier.nnodes == job.nnodes > 1:
+        run_name = earlier.run_name
+    else:
+        run_name = log_folders.new_run_name(job.logdir)
+    folder = log_folders.create(job, run_name, 0, server.port)
+    log.info(f"Redis is on port {server.port}; logs are in {folder}")
+    start = ControllerStart(
+        job=job,
+        agent=agent_id,
+        run_name=run_name,
+        redis_host=server.local_address,
+        redis_port=server.port,
+        log_folder=folder,
+        memory_folder=memory,
+    )
+    return server, Services(loop, server, start, lease)
+
+
+def _take_lease(job: Job, store: CheckpointStore) -> Lease:
+    try:
+        lease = Lease(store.private, job.settings.node_timeout)
+        steps = store.steps()
+        if job.settings.fresh_if_finished and job.trainer and steps[:1] >= [job.trainer.iter]:
+            lease.release()
+            aside = job.ckpt_dir.with_name(f"{job.ckpt_dir.name}.{time.strftime('%Y%m%d_%H%M%S')}")
+            job.ckpt_dir.rename(aside)
+            log.info(f"The last run had finished, so its checkpoints are now in {aside}")
+            lease = Lease(store.private, job.settings.node_timeout)
+    except OSError as error:
+        raise UserError(
+            f"Cannot take over {job.ckpt_dir}: {error.strerror}. Make room, or change --ckpt-dir."
+        ) from error
+    return lease

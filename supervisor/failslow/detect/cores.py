@@ -8,14 +8,13 @@ from failslow.detect.stats import low_median
 # and by the typical rank.
 CONTENDED = 0.25
 SHARED, CROWDED = 0.12, 0.3
-# Waiting excuses a slow rank in full where this much of it shows in compute times, or where those
-# times are this unsteady.
-FULL_RESPONSE, UNSTEADY = 0.25, 0.07
-FIRST_SAMPLES = 5
+# How much of a longer wait shows in compute times, and their noise. From the first value to the
+# second, the scheduler goes from disturbing those times to ruling them.
+RESPONSE, NOISE = (0.25, 0.45), (0.045, 0.08)
 
 
 class CoreWatch:
-    FIELDS = (("usual_wait", "<f4"), ("last_wait", "<f4"), ("contended_for", "<i4"))
+    FIELDS = (("last_wait", "<f4"), ("contended_for", "<i4"))
     """What it keeps in each device's record."""
 
     def __init__(self) -> None:
@@ -38,23 +37,27 @@ class CoreWatch:
     ) -> np.ndarray:
         """Return how much of each rank's cost may be only its luck with the scheduler."""
         wait = np.nan_to_num(rows["cpu_wait_ms"] / rows["compute_ms"], posinf=0.0).clip(0)
-        response = max(self._response(state, wait, cost), float(noise > UNSTEADY))
-        wait = wait.clip(max=0.9)
-        typical = low_median(wait)
+        response = self._response(state, wait, cost)
+        typical = low_median(wait.clip(max=0.9))
         self._samples += 1
         self._sharing += (typical - self._sharing) / min(self._samples, 100)
         self._recent_sharing += (typical - self._recent_sharing) / min(self._samples, 4)
-        learning = state["samples"] < FIRST_SAMPLES
-        state["usual_wait"] += learning * (wait - state["usual_wait"]) / (state["samples"] + 1)
-        if self.crowded or (self.shared and len(rows) > 2):
-            state["contended_for"] = 0
-            normal = 0 if self.crowded else state["usual_wait"]
-            return response * np.maximum(0, np.log1p(-normal) - np.log1p(-wait))
-        state["contended_for"] = (state["contended_for"] + 1) * (wait - typical > CONTENDED)
-        return np.zeros(len(rows))
+        if not (self.crowded or (self.shared and len(rows) > 2)):
+            state["contended_for"] = (state["contended_for"] + 1) * (wait - typical > CONTENDED)
+            return np.zeros(len(rows))
+        state["contended_for"] = 0
+        # A rank is excused for waiting longer than the others, as far as waiting slows it.
+        waited = wait * np.exp(cost - state["usual"])
+        longer = np.maximum(0, waited - low_median(waited))
+        luck = np.log1p(longer * min(1.0, 2 * response))
+        if not self.crowded:
+            return luck
+        # Where the scheduler rules, all of its waiting may have fallen in its computing.
+        rules = max(np.interp(response, RESPONSE, (0, 1)), np.interp(noise, NOISE, (0, 1)))
+        return np.maximum(luck, -rules * np.log1p(-wait.clip(max=0.9)))
 
     def _response(self, state: np.ndarray, wait: np.ndarray, cost: np.ndarray) -> float:
-        """From 0 to 1: a device that works on while its host waits is not slowed by that wait."""
+        """The share of a longer wait that shows in compute times. A GPU works on meanwhile."""
         seen = state["samples"] > 0
         longer = np.expm1(cost - state["last_cost"])[seen]
         more_wait = (wait[seen] * (1 + longer) - state["last_wait"][seen]).clip(-1, 1)
@@ -64,4 +67,4 @@ class CoreWatch:
         self._variance = 0.995 * self._variance + float(more_wait @ more_wait)
         if self._variance <= 0:
             return 1.0
-        return min(1.0, max(0.0, self._covariance / self._variance / FULL_RESPONSE)) ** 2
+        return max(0.0, self._covariance / self._variance)

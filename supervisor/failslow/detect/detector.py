@@ -101,6 +101,7 @@ class Detector:
         rested = self._since_test > 2 * self._test_gap + LONGEST_RETEST_GAP
         self._test_gap = FIRST_TEST_GAP if rested else min(2 * gap, LONGEST_TEST_GAP)
         self._since_test = 0
+        self._links.begin_test()
         return hardware.suspect_test(self._layout.world_size, ranks, pairs)
 
     def observe_test(self, result: HardwareResult) -> list[Episode]:

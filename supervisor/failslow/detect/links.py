@@ -12,6 +12,8 @@ from failslow.measure import HardwareResult, Step
 # Without tests, a link that the job has stopped using is given up on after this many steps.
 UNSEEN_STEPS = 200
 MOST_CHANNELS = 64
+# Such a rise is worth a test even where noise hides it in the step time.
+GLARING = 3
 # Ranks that share cores can lose this long in a test to the scheduler, so a second test must agree.
 LONGEST_QUEUE_MS = 20
 
@@ -40,6 +42,7 @@ class LinkCause:
         self._can_test = can_test
         self._links: dict[frozenset[int], _SlowLink] = {}
         self._doubtful: list[SlowChannel] = []
+        self._under_test: list[SlowChannel] = []
         self._found_once: set[Pair] = set()
 
     def forget(self) -> None:
@@ -50,7 +53,7 @@ class LinkCause:
         """Take in the latest timed traffic.
 
         Transfers also slow down when a member is short of CPU (`busy_slots`) or when the whole
-        machine is (`noisy`), and they matter only when steps have `slowed`.
+        machine is (`noisy`). Unless steps have `slowed` too, only a test can make the case.
         """
         self._doubtful = []
         channels = sorted(self.transfers.slow, key=lambda channel: len(channel.ranks))
@@ -60,12 +63,15 @@ class LinkCause:
             inside = [link for ends, link in self._links.items() if ends <= slots]
             for link in inside:
                 link.keys.add(channel.key)
-            if inside or not slowed or slots & busy_slots or any(e < slots for e in explained):
+            if inside or slots & busy_slots or any(narrower < slots for narrower in explained):
+                continue
+            if not slowed and channel.transfer_ms < GLARING * channel.usual_ms:
                 continue
             explained.append(slots)
-            if self._can_test and (noisy or len(slots) > 2 or not channel.has_history):
+            plain = slowed and not noisy
+            if self._can_test and not (plain and len(slots) == 2 and channel.has_history):
                 self._doubtful.append(channel)
-            elif not noisy:
+            elif plain:
                 self._name(
                     slots, _SlowLink(channel.first_step, (_sentence(channel),), {channel.key})
                 )
@@ -79,6 +85,10 @@ class LinkCause:
         for wider in [ends for ends in self._links if slots < ends]:
             link.keys |= self._links.pop(wider).keys
         self._links[slots] = link
+
+    def begin_test(self) -> None:
+        """Remember the doubts: their window of traffic may be over when the result comes."""
+        self._under_test = self._doubtful
 
     def doubtful_pairs(self) -> list[Pair]:
         return [pair for channel in self._doubtful for pair in ring_pairs(channel.ranks)]
@@ -108,7 +118,7 @@ class LinkCause:
                 continue
             if crowded and pair not in earlier and times[pair] < quickest + LONGEST_QUEUE_MS:
                 continue
-            channels = [c for c in self._doubtful if set(pair) <= set(c.ranks)]
+            channels = [c for c in self._under_test if set(pair) <= set(c.ranks)]
             # Tensor-parallel partners with a slow link both look like slow devices.
             partners = pair in clear.slow_pairs and set(pair) <= result.matmul_ms.keys()
             if channels or (partners and not crowded):
@@ -120,7 +130,7 @@ class LinkCause:
                     times[pair],
                 )
                 self._name(ends, link)
-        self._doubtful = []
+        self._doubtful, self._under_test = [], []
 
     def _retest(self, result: HardwareResult, verdict: Verdict, plan: Plan) -> None:
         for pair, ms in result.transfer_ms.items():

@@ -8,9 +8,10 @@ from failslow.detect.stats import low_median
 # and by the typical rank.
 CONTENDED = 0.25
 SHARED, CROWDED = 0.12, 0.3
-# How much of a longer wait shows in compute times, and their noise. From the first value to the
-# second, the scheduler goes from disturbing those times to ruling them.
-RESPONSE, NOISE = (0.25, 0.45), (0.045, 0.08)
+# Where the scheduler rules compute times, ranks also differ by this much with no longer wait.
+SLACK = 0.02
+# They count as ruled where this share of a longer wait shows in them.
+FULL_RESPONSE = 0.4
 
 
 class CoreWatch:
@@ -32,9 +33,7 @@ class CoreWatch:
         """Whether most ranks queue for cores, which makes any of them slow at times."""
         return max(self._sharing, self._recent_sharing) > CROWDED
 
-    def add(
-        self, rows: np.ndarray, state: np.ndarray, cost: np.ndarray, noise: float
-    ) -> np.ndarray:
+    def add(self, rows: np.ndarray, state: np.ndarray, cost: np.ndarray) -> np.ndarray:
         """Return how much of each rank's cost may be only its luck with the scheduler."""
         wait = np.nan_to_num(rows["cpu_wait_ms"] / rows["compute_ms"], posinf=0.0).clip(0)
         response = self._response(state, wait, cost)
@@ -49,12 +48,8 @@ class CoreWatch:
         # A rank is excused for waiting longer than the others, as far as waiting slows it.
         waited = wait * np.exp(cost - state["usual"])
         longer = np.maximum(0, waited - low_median(waited))
-        luck = np.log1p(longer * min(1.0, 2 * response))
-        if not self.crowded:
-            return luck
-        # Where the scheduler rules, all of its waiting may have fallen in its computing.
-        rules = max(np.interp(response, RESPONSE, (0, 1)), np.interp(noise, NOISE, (0, 1)))
-        return np.maximum(luck, -rules * np.log1p(-wait.clip(max=0.9)))
+        weight = min(1.0, response / FULL_RESPONSE)
+        return weight * (np.log1p(1.5 * longer) + SLACK * self.crowded)
 
     def _response(self, state: np.ndarray, wait: np.ndarray, cost: np.ndarray) -> float:
         """The share of a longer wait that shows in compute times. A GPU works on meanwhile."""

@@ -54,6 +54,7 @@ class SlowDevice:
     always: bool
     """It has never been seen faster, so only its peers show that it is slow."""
     has_stage_peers: bool
+    contended: bool
 
 
 class DeviceWatch:
@@ -96,9 +97,12 @@ class DeviceWatch:
         # Among a few ranks one spike moves the median, so a common rise must last two steps.
         common = max(0.0, low_median(rise))
         self.common_rise, self._last_common = min(common, self._last_common), common
-        rise -= self.common_rise
-        luck = self.cores.add(rows, state, cost, self._noise)
-        rise -= np.clip(rise, 0, luck) * ~np.isin(slots, list(self.slow))
+        # And where most ranks have become quicker, one that has not is slow.
+        rise -= self.common_rise + min(0.0, -low_median(-rise))
+        luck = self.cores.add(rows, state, cost)
+        # A rank that was named for a taken core has not recovered just because others queue too.
+        luck[np.isin(slots, [slot for slot, device in self.slow.items() if device.contended])] = 0
+        rise -= np.clip(rise, 0, luck)
         self._record(state, step.step, cost, rise, expected)
         if state["samples"].max() > SHORTEST:
             self._judge(state, slots, expected, has_peers)
@@ -214,6 +218,7 @@ class DeviceWatch:
                 math.exp(latest[index]),
                 bool(always),
                 bool(has_peers[index]),
+                bool(contended[index]),
             )
         window = SHORTEST if self._noise < LEAST_REMAINDER else 8
         for index in np.flatnonzero(known & (samples > SHORTEST)):

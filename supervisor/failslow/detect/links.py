@@ -32,7 +32,7 @@ def _sentence(channel: SlowChannel) -> str:
     standard = "before" if channel.has_history else "in other such groups"
     return (
         f"Even the quickest transfer among {name_ranks(sorted(channel.ranks))} takes "
-        f"{channel.transfer_ms:.1f} ms, against {channel.usual_ms:.1f} ms {standard}."
+        f"{channel.transfer_ms:.2f} ms, against {channel.usual_ms:.2f} ms {standard}."
     )
 
 

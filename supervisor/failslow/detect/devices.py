@@ -224,7 +224,7 @@ class DeviceWatch:
         for index in np.flatnonzero(known & (samples > SHORTEST)):
             device = self.slow[int(slots[index])]
             excess = math.log(device.factor)
-            level = max(LEAST_REMAINDER, min(self._noise, excess / 2))
+            level = max(LEAST_REMAINDER, min(1.5 * self._noise, excess / 2))
             if np.sort(rises[index, -window:])[-2 - window // 8] < level and not contended[index]:
                 device.factor = 1.0
             elif latest[index] > level:

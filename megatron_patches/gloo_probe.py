@@ -209,24 +209,29 @@ def unrecorded() -> Iterator[None]:
         _thread.unrecorded = before
 
 
-def record_collective(group: Any, nbytes: int, start_ns: int, end_ns: int) -> None:
-    """Add an all-reduce that C++ code made, and that blocked between two time.monotonic_ns().
+def enter_collective(group: Any, nbytes: int, op: Op = Op.ALL_REDUCE) -> Callable[[], None]:
+    """This rank now waits in a collective that C++ code made. Call the result when that is over.
 
-    `group` None is the default group. The wire hook is called, and its time is added.
+    `group` None is the default group.
     """
+    call = None
     try:
         described = _probe.group(dist.group.WORLD if group is None else group)
-        if described is None or not _probe.on:
-            return
-        lane, sequence = None, 0
-        if not _thread.unrecorded:
+        if described and _probe.on and not _thread.unrecorded:
             lane, sequence = _probe.count(described, LaneKind.COLLECTIVE, -1)
             _probe.enter(lane)
-        took_ns = max(0, end_ns - start_ns)
-        call = (described, Op.ALL_REDUCE, -1, nbytes, lane, sequence, start_ns, took_ns)
-        _probe.complete(call, None, monotonic_ns())
+            call = (described, op, -1, nbytes, lane, sequence, monotonic_ns(), 0)
     except Exception as error:
         _probe.fail(error)
+
+    def leave() -> None:
+        try:
+            if call:
+                _probe.complete(call, None, call[6])
+        except Exception as error:
+            _probe.fail(error)
+
+    return leave
 
 
 def set_wire(hook: Wire | None) -> None:

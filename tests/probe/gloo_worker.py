@@ -66,8 +66,9 @@ def wire(rank, folder):
     work.wait()
     hidden_ns = gloo_probe.blocked_ns()
     (dist.send if rank else dist.recv)(torch.ones(2), 1 - rank)
-    now = time.monotonic_ns()
-    gloo_probe.record_collective(None, 400, now - 7_000_000, now)
+    leave = gloo_probe.enter_collective(None, 400)
+    time.sleep(0.007)
+    leave()
     return {"seen": seen, "hidden_ns": hidden_ns}
 
 

@@ -19,9 +19,11 @@ class Ballot:
     """The greatest of each value over all ranks. Read a step later, it costs no wait."""
 
     def __init__(self, values: Sequence[int]) -> None:
+        self._result = torch.tensor(values, dtype=torch.int64, device="cpu")
+        self._copied = self._work = None
+        if not dist.is_initialized():  # A lone rank needs no process group.
+            return
         device = exchange_device()
-        self._result = torch.tensor(values, dtype=torch.int64)
-        self._copied = None
         with gloo_probe.unrecorded():
             if device.type == "cpu":
                 self._work = dist.all_reduce(self._result, dist.ReduceOp.MAX, async_op=True)
@@ -37,7 +39,7 @@ class Ballot:
     def read(self) -> list[int]:
         if self._copied:
             self._copied.synchronize()
-        else:
+        elif self._work:
             with gloo_probe.unrecorded():
                 self._work.wait()
         return self._result.tolist()

@@ -30,12 +30,12 @@ class StateError(Exception):
 class Channel:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
-        self.rank = int(os.environ["RANK"])
+        self.rank = int(os.environ.get("RANK", 0))  # accelerate sets none for a lone process.
         self._command = Command(stop=assignment.stop, directives=assignment.directives)
         self._unsent = bytearray()
         self._unread = b""
         self._socket: socket.socket | None = None
-        faulthandler.register(STACK_SIGNAL, all_threads=True)
+        faulthandler.register(STACK_SIGNAL, file=2, all_threads=True)
         if assignment.socket:
             with contextlib.suppress(OSError):
                 line = socket.socket(socket.AF_UNIX)

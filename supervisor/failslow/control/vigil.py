@@ -96,6 +96,9 @@ class Vigil:
         record, heard = self._record, [each for each in workers if each]
         assert record.order.launch
         hooked = record.facts.resumes if record.facts else self._job.kind != "script"
+        if self._job.kind == "script" and any(w.stopped and w.stopped.finished for w in heard):
+            # Nothing tells how long the script's work after its training loop should take.
+            return "lost" if self._roster.absent(now) else None
         # Loading a checkpoint can take far longer than a start without one.
         start_up = f"start-up from {record.order.launch.resume.source}"
         phases = {start_up if each.phase == "startup" else each.phase for each in heard}

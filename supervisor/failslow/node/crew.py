@@ -104,8 +104,11 @@ class Crew:
         if command.stop and self._started and not self._signalled and not self._can_be_asked():
             # The rank's own process only: its data loaders must live for it to save.
             self._signalled = True
-            for pid in self._children:
-                self._site.loop.signal_child(pid, stop_signal or signal.SIGTERM)
+            # A launcher would die of SIGUSR1, and would give its ranks only 30 s after SIGTERM.
+            ranks = self._pids()
+            for pid in ranks.values() if len(ranks) == len(self._ranks) else self._children:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, stop_signal or signal.SIGTERM)
         if self._clearing or (self._started and not self._children):
             self._clearing = True
             if not guardian.kill_descendants(spared=self._site.loop.services):
@@ -181,10 +184,15 @@ class Crew:
         said = ["stop" not in line.ready.facts.refusals for line in self._lines if line.ready]
         return all(said) if said else self._assignment.job.kind != "script"
 
+    def _script_finished(self) -> bool:
+        """What a script does after its training loop, such as an export, can still fail."""
+        finished = any(line.stopped and line.stopped.finished for line in self._lines)
+        return finished and self._assignment.job.kind == "script"
+
     def _stopped(self) -> Stopped | None:
         said = [line.stopped for line in self._lines if line.stopped]
         if len(said) == len(self._ranks):
-            return said[0]
+            return None if self._failures and self._script_finished() else said[0]
         if self._started and not self._children and not self._failures and not self._resumes():
             if self._signalled and not self._clean_exits:
                 return Stopped(problem="the script did not exit cleanly when it was signalled")
@@ -266,6 +274,7 @@ class Crew:
         self._clean_exits &= code == 0
         self.changed = True
         said_stopped = own and all(line.stopped for line in own)
+        said_stopped = said_stopped and not (code and self._script_finished())
         expected = self._signalled or (code == 0 and not self._resumes())
         if not (said_stopped or expected or (self._clearing and code == -signal.SIGKILL)):
             crashed = min((line for line in own if line.crash), key=_crash_time, default=None)

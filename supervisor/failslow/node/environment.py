@@ -5,6 +5,8 @@ import sys
 from collections.abc import Mapping
 from pathlib import Path
 
+import yaml
+
 import megatron_patches
 from failslow.config.job import Job
 from failslow.control.access import PASSWORD_VARIABLE
@@ -70,6 +72,8 @@ def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict
         "ROLE_WORLD_SIZE": job.layout.world_size,
         "MASTER_ADDR": launch.rendezvous_addr,
         "MASTER_PORT": launch.rendezvous_port,
+        # Without it, Lightning and others would take their rank from Slurm's variables.
+        "TORCHELASTIC_RUN_ID": "failslow",
         "TORCHELASTIC_RESTART_COUNT": launch.generation - 1,
     }
     return {name: str(value) for name, value in values.items()}
@@ -82,21 +86,39 @@ def standby_command(job: Job, socket_descriptor: int | str) -> list[str]:
 
 def script_command(job: Job, launch: Launch, node: int) -> list[str]:
     """One rank of a script, or the launcher that starts all of this node's."""
-    address, port = launch.rendezvous_addr, launch.rendezvous_port
+    if job.settings.launcher == "direct":
+        return [sys.executable, *job.script]
+    address, port, size = launch.rendezvous_addr, launch.rendezvous_port, job.layout.world_size
     if job.settings.launcher == "torchrun":
         launcher = [
             *("-m", "torch.distributed.run", f"--nnodes={job.nnodes}", f"--node-rank={node}"),
             f"--nproc-per-node={job.nproc_per_node}",
             *(f"--master-addr={address}", f"--master-port={port}"),
         ]
-    elif job.settings.launcher == "accelerate":
+    else:
         launcher = [
             *("-m", "accelerate.commands.launch", f"--num_machines={job.nnodes}"),
-            *(f"--machine_rank={node}", f"--num_processes={job.layout.world_size}"),
+            *(f"--machine_rank={node}", f"--num_processes={size}"),
             *(f"--main_process_ip={address}", f"--main_process_port={port}"),
             # Whatever the device, this is what makes accelerate start a process for each rank.
-            *(["--multi_gpu"] if job.layout.world_size > 1 else []),
+            *(["--multi_gpu"] if size > 1 and not _accelerate_shards(job) else []),
         ]
-    else:
-        launcher = []
-    return [sys.executable, *launcher, *job.script]
+    is_module = job.script[0] == "-m"
+    name, *arguments = job.script[is_module:]
+    if job.settings.launcher == "torchrun" or size > 1:
+        # torchrun, which accelerate also uses, reads each argument as a string.Template.
+        arguments = [argument.replace("$", "$$") for argument in arguments]
+    # Without `--`, an argument that abbreviates two of the launcher's own options is an error.
+    return [sys.executable, *launcher, *job.script[:is_module], "--", name, *arguments]
+
+
+def _accelerate_shards(job: Job) -> bool:
+    """Whether the user's accelerate config asks for more than DDP: --multi_gpu would undo that."""
+    env = job.settings.env | dict(os.environ)
+    home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
+    try:
+        path = Path(home).expanduser() / "accelerate" / "default_config.yaml"
+        kind = yaml.safe_load(path.read_bytes())["distributed_type"]
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return False
+    return kind in ("FSDP", "DEEPSPEED", "MEGATRON_LM")

@@ -1,0 +1,225 @@
+"""Turn what the hooks see into steps, phases and times."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+
+from failslow.protocol import Phase
+from failslow.worker_protocol import PhaseChange, StepReport
+from megatron_patches import gloo_probe
+from megatron_patches.channel import Channel
+from megatron_patches.stopwatch import Span, Stopwatch
+from megatron_patches.trace import Trace
+
+Method = TypeVar("Method", bound=Callable[..., None])
+
+
+def _hook(method: Method) -> Method:
+    """A hook never raises, and torch.compile does not trace it."""
+
+    @functools.wraps(method)
+    def guarded(self: "Recorder", *args: Any) -> None:
+        try:
+            if self.on:
+                with self.on_device():
+                    method(self, *args)
+        except Exception as error:
+            self.switch_off()
+            print(f"failslow: this rank's hooks are off: {error!r}", file=sys.stderr)
+
+    # Unlike torch.compiler.disable, this puts off importing the compiler until it is called.
+    return cast(Method, torch._disable_dynamo(guarded))
+
+
+class Recorder:
+    """A step ends at the first optimizer step after a backward pass, unless the script says so."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
+        self.automatic = True
+        """False once the script marks its own steps and phases."""
+        self.stopwatch: Stopwatch | None = None
+        """Made at the first backward pass, which shows the device that the script really uses."""
+        self._off = False
+        self._gpu: torch.device | None = None
+        self._trace = Trace(channel.assignment, channel.rank)
+        self._phase: Phase = "step"
+        self._step, self._began_ns = 0, time.monotonic_ns()
+        self._routine = self._evaluated = self._evaluated_before = self._has_gradients = False
+        self._pass: Span | None = None
+        self._forward_depth = self._backward_depth = self._wait_depth = 0
+        self._optimizer: object = None
+        self._root_hook: Any = None
+        self._reductions: dict[Any, int] = {}
+        self._in_collective: Callable[[], None] | None = None
+
+    @property
+    def on(self) -> bool:
+        stock = sys.modules.get("megatron_patches.stock")
+        return not (self._off or (stock and stock.active()))
+
+    def switch_off(self) -> None:
+        self._off = True
+
+    def on_device(self) -> contextlib.AbstractContextManager[object]:
+        """A script need not select its GPU, and an event on another would take memory there."""
+        return torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext()
+
+    @_hook
+    def forward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._forward_depth += 1
+        # Activation checkpointing runs forward passes inside the backward pass.
+        if self._forward_depth > 1 or self._backward_depth:
+            return
+        if self.automatic:
+            self._evaluated |= not torch.is_grad_enabled()
+            self._enter("step" if torch.is_grad_enabled() else "evaluation")
+        self._begin_pass("forward_ms")
+        first = args[0] if args else kwargs.get("input_ids")
+        is_text = isinstance(first, torch.Tensor) and first.dtype in (torch.int64, torch.int32)
+        if self.stopwatch and is_text:
+            self.stopwatch.count_tokens(first.numel())
+
+    @_hook
+    def forward_ends(self) -> None:
+        self._forward_depth = max(0, self._forward_depth - 1)
+        if not self._forward_depth and self._pass == "forward_ms":
+            self._end_pass()
+
+    @_hook
+    def will_reduce(self, group: Any, nbytes: int) -> None:
+        """DDP will all-reduce in C++ during the next backward pass, and wait at its end."""
+        self._reductions[group] = nbytes
+
+    @_hook
+    def backward_begins(self, tensors: Any) -> None:
+        self._backward_depth += 1
+        root = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
+        if self._backward_depth > 1 or not (isinstance(root, torch.Tensor) and root.requires_grad):
+            return
+        self._gpu = root.device if root.is_cuda else None
+        # A forward pass that raised has left its count behind.
+        self._forward_depth, self._has_gradients = 0, True
+        if not self.stopwatch:
+            ranks = self.channel.assignment.job.nproc_per_node
+            self.stopwatch = Stopwatch("cuda" if self._gpu else "cpu", ranks)
+            self.stopwatch.resume()
+        self._begin_pass("backward_ms")
+        # The engine runs callbacks in order once all gradients are computed. This one is queued
+        # first, so it comes before those in which DDP and FSDP wait for their peers.
+        engine = torch.autograd.Variable._execution_engine
+        self._root_hook = root.register_hook(lambda _: engine.queue_callback(self._computed))
+
+    @_hook
+    def _computed(self) -> None:
+        self._end_pass()
+        if self._reductions:
+            group, nbytes = next(iter(self._reductions)), sum(self._reductions.values())
+            self._reductions.clear()
+            self._in_collective = gloo_probe.enter_collective(group, nbytes)
+
+    @_hook
+    def backward_ends(self) -> None:
+        self._backward_depth = max(0, self._backward_depth - 1)
+        if self._backward_depth:
+            return
+        self._end_pass()
+        self.collective_ends()
+        if self._root_hook:
+            self._root_hook.remove()
+            self._root_hook = None
+        if self._optimizer and self.stopwatch:
+            # The optimizer called a closure, and its own work starts only now.
+            self.stopwatch.start("optimizer_ms")
+
+    @_hook
+    def broadcast_begins(self, group: Any, tensors: list[torch.Tensor]) -> None:
+        nbytes = sum(tensor.nbytes for tensor in tensors)
+        self._in_collective = gloo_probe.enter_collective(group, nbytes, gloo_probe.Op.BROADCAST)
+
+    @_hook
+    def collective_ends(self) -> None:
+        leave, self._in_collective = self._in_collective, None
+        if leave:
+            leave()
+
+    @_hook
+    def wait_begins(self) -> None:
+        """FSDP makes the GPU wait for peers in the middle of a pass."""
+        self._wait_depth += 1
+        if self._pass and self.stopwatch:
+            self.stopwatch.stop(self._pass)
+
+    @_hook
+    def wait_ends(self) -> None:
+        self._wait_depth -= 1
+        if self._pass and self.stopwatch and not self._wait_depth:
+            self.stopwatch.start(self._pass)
+
+    @_hook
+    def loading_begins(self) -> None:
+        if self.stopwatch:
+            self.stopwatch.start("data_ms")
+
+    @_hook
+    def loading_ends(self) -> None:
+        if self.stopwatch:
+            self.stopwatch.stop("data_ms")
+
+    @_hook
+    def optimizer_begins(self, optimizer: object, *_: Any) -> None:
+        # One optimizer may wrap another, and some run inside the backward pass.
+        if self._optimizer is None and not self._backward_depth:
+            self._optimizer = optimizer
+            if self.stopwatch:
+                self.stopwatch.start("optimizer_ms")
+
+    @_hook
+    def optimizer_ends(self, optimizer: object, *_: Any) -> None:
+        if optimizer is self._optimizer:
+            self._optimizer = None
+            if self.stopwatch:
+                self.stopwatch.stop("optimizer_ms")
+                if self.automatic and self._has_gradients:
+                    self._end_step(self.stopwatch)
+
+    def _begin_pass(self, span: Span) -> None:
+        self._pass = span
+        if self.stopwatch:
+            self.stopwatch.start(span)
+
+    def _end_pass(self) -> None:
+        if self._pass and self.stopwatch:
+            self.stopwatch.stop(self._pass)
+        self._pass = None
+
+    def _enter(self, phase: Phase) -> None:
+        if phase != self._phase:
+            self._phase = phase
+            self.channel.send(PhaseChange(phase=phase))
+
+    def _end_step(self, stopwatch: Stopwatch) -> None:
+        now_ns = time.monotonic_ns()
+        time_ms = (now_ns - self._began_ns) / 1e6
+        # Passes without gradients in every step, as of a reference model, are no evaluation.
+        unusual = self._evaluated and not self._evaluated_before
+        self._step += 1
+        report = StepReport(
+            step=self._step,
+            time_ms=time_ms,
+            ended_at=time.time(),
+            ended_ns=now_ns,
+            routine=self._routine and not unusual and not self._trace.recording,
+            measured=stopwatch.end_step(time_ms),
+        )
+        self.channel.send(report)
+        self._began_ns, self._routine, self._phase = now_ns, True, "step"
+        self._evaluated_before, self._evaluated, self._has_gradients = self._evaluated, False, False
+        if self._trace.due():
+            self._trace.toggle()
+            self._routine = False

@@ -20,6 +20,7 @@ _MODULES = {
     "drain": "steer",
     "inject": "steer",
     "analyze": "analyze",
+    "report": "report",
     "doctor": "doctor",
 }
 

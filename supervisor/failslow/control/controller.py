@@ -32,6 +32,7 @@ from failslow.layout import Plan
 from failslow.logs.rank_history import RankHistory
 from failslow.plan.policy import Options
 from failslow.protocol import Memberships, NodeStatus, Notice, Report, StepSummary, Timings
+from failslow.report.outputs import Outputs
 
 _RETRY_SECONDS = 0.05
 _RESULT_PATIENCE_SECONDS = 2
@@ -70,6 +71,10 @@ class Controller:
         self._last_error: dict[str, str] = {}
         self._startup_ms = 0.0
         self._connected = self._end_recorded = False
+        self._outputs = Outputs(job, start.log_folder, self._guarded)
+        self._outputs.open(start.run_name, self._host_of_slot)
+        journal.event_listeners.append(self._outputs.add)
+        journal.step_listeners.append(self._outputs.add)
 
     def run(self) -> None:
         while not self._is_over():
@@ -82,6 +87,7 @@ class Controller:
                 time.sleep(_RETRY_SECONDS)
         self._history.close()
         self._journal.close()
+        self._outputs.close()
 
     def settle(self, refusal: str | None, out_of_memory: bool = False) -> None:
         self._dispatcher.settle(refusal, out_of_memory)
@@ -128,6 +134,11 @@ class Controller:
         # Last, so that whoever sees `None` again also sees the outcome.
         self._desk.write_back(self._record.plan, self._from_keys())
         self._reporter.show(status, self._now)
+        self._outputs.show(status, self._pace.latest.measured if self._pace.latest else None)
+
+    def _host_of_slot(self, slot: int) -> str:
+        status = self._roster.status(slot // self._job.nproc_per_node)
+        return status.host if status else ""
 
     def _from_keys(self) -> list[Request]:
         waiting = (*filter(None, [self._record.active]), *self._record.queue)

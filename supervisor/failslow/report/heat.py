@@ -1,0 +1,62 @@
+"""Each device's slowness over the run, in a table of bounded width."""
+
+import numpy as np
+
+from failslow.layout import Layout
+from failslow.measure import Step
+from failslow.report.slowness import rank_slowness
+
+COLUMNS = 512
+_MOST_SLOTS = 1 << 17
+
+
+class Heat:
+    """Rows are slots and not ranks, as slowness stays with a device when ranks move."""
+
+    def __init__(self, layout: Layout | None) -> None:
+        self._layout = layout
+        self._sums = np.zeros((0, COLUMNS), np.float32)
+        self._counts = self._sums.copy()
+        self.width = 1
+        """Steps in a column."""
+
+    def add(self, step: Step, position: int) -> None:
+        if step.ranks is None or not len(step.ranks):
+            return
+        layout = self._layout or Layout(dp=int(step.ranks["rank"].max()) + 1)
+        if not 0 < layout.world_size <= _MOST_SLOTS:
+            return
+        slots, ratios = rank_slowness(step, layout)
+        if not len(slots):
+            return
+        if placement := step.plan.placement:
+            slots = np.array(placement).clip(0, layout.world_size - 1)[slots]
+        if (more := layout.world_size - len(self._sums)) > 0:
+            self._sums, self._counts = (np.pad(t, ((0, more), (0, 0))) for t in self._tables)
+        self._widen_to(position)
+        self._sums[slots, position // self.width] += ratios
+        self._counts[slots, position // self.width] += 1
+
+    @property
+    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._sums, self._counts
+
+    def _widen_to(self, position: int) -> None:
+        while position >= COLUMNS * self.width:
+            self.width *= 2
+            for table in self._tables:
+                table[:, : COLUMNS // 2] = table[:, 0::2] + table[:, 1::2]
+                table[:, COLUMNS // 2 :] = 0
+
+    def ratios(self, length: int) -> np.ndarray:
+        """By slot and column, for a run of `length` steps. NaN where nothing was measured."""
+        self._widen_to(length - 1)
+        columns = -(-length // self.width)
+        with np.errstate(invalid="ignore"):
+            ratios = self._sums[:, :columns] / self._counts[:, :columns]
+        # Where only some steps are sampled, a sample stands until the next is due.
+        sampled = np.flatnonzero(self._counts.any(axis=0))
+        reach = 2 * int(np.median(np.diff(sampled))) if len(sampled) > 1 else 1
+        for column, following in zip(sampled, [*sampled[1:], columns], strict=False):
+            ratios[:, column + 1 : min(following, column + reach)] = ratios[:, [column]]
+        return ratios

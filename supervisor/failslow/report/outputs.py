@@ -1,0 +1,83 @@
+"""Everything that the controller shows beyond its logs. None of it can harm the job."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import structlog
+
+from failslow.config.job import Job
+from failslow.measure import Step
+from failslow.report.feed import Feed, lasting_run_id
+from failslow.storage.checkpoints import CheckpointStore
+
+if TYPE_CHECKING:
+    from failslow.report.metrics import Metrics, Standing
+
+log = structlog.get_logger()
+
+WIND_UP_SECONDS = 30
+_METRICS = "The metrics endpoint"
+
+
+class Outputs:
+    def __init__(
+        self, job: Job, folder: Path, guarded: Callable[[str, Callable[[], None]], None]
+    ) -> None:
+        """`guarded` runs a named part's work, and turns the part off if that fails."""
+        self._job, self._folder, self._guarded = job, folder, guarded
+        self._metrics: Metrics | None = None
+        self._stop_serving: Callable[[], None] | None = None
+        self._feeds: dict[str, Feed] = {}
+
+    def open(self, run_name: str, host_of_slot: Callable[[int], str]) -> None:
+        settings = self._job.settings
+        if settings.metrics_port:
+            self._guarded(_METRICS, partial(self._serve, settings.metrics_port, host_of_slot))
+        for name, kind, destination in (
+            ("TensorBoard", "tensorboard", settings.tensorboard_dir),
+            ("Weights & Biases", "wandb", settings.wandb_project),
+        ):
+            if destination:
+                self._guarded(name, partial(self._track, name, kind, str(destination), run_name))
+
+    def _serve(self, port: int, host_of_slot: Callable[[int], str]) -> None:
+        from failslow.report.metrics import Metrics
+
+        self._metrics = Metrics(host_of_slot)
+        self._stop_serving = self._metrics.serve(self._job.settings.metrics_addr, port)
+
+    def _track(self, name: str, kind: str, destination: str, run_name: str) -> None:
+        run_id = lasting_run_id(CheckpointStore(self._job.ckpt_dir), run_name)
+        self._feeds[name] = Feed(kind, destination, run_id, self._folder)
+
+    def add(self, entry: dict[str, Any]) -> None:
+        """Take a step or an event from the journal."""
+        if metrics := self._metrics:
+            take = metrics.event if "event" in entry else metrics.step
+            self._guarded(_METRICS, partial(take, entry))
+        for name, feed in self._feeds.items():
+            self._guarded(name, partial(feed.add, entry))
+
+    def show(self, standing: "Standing", step: Step | None) -> None:
+        if self._metrics:
+            self._guarded(_METRICS, partial(self._metrics.show, standing, step))
+
+    def close(self) -> None:
+        """Write the report. The journal must have been closed."""
+        deadline = time.monotonic() + WIND_UP_SECONDS
+        for feed in self._feeds.values():
+            feed.end()
+        try:
+            from failslow.report.page import write_report
+
+            log.info(f"The report is in {write_report(self._folder)}")
+        except Exception as error:
+            log.warning(f"No report was written ({error!r}). Try: failslow report {self._folder}")
+        for name, feed in self._feeds.items():
+            if problem := feed.close(deadline):
+                log.warning(f"{name} {problem}")
+        if self._stop_serving:
+            self._stop_serving()

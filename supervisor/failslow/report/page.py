@@ -1,0 +1,154 @@
+"""Render a run's story as one HTML file that needs nothing else."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from failslow import __version__
+from failslow.detect.advice import advise
+from failslow.detect.finding import name_ranks
+from failslow.errors import UserError
+from failslow.report import charts, words
+from failslow.report.goodput import FAILURES, wall_clock
+from failslow.report.records import Event, clipped
+from failslow.report.slowdowns import Slowdown
+from failslow.report.story import Story, read_story
+from failslow.report.timeline import usual_ms
+
+FILE_NAME = "report.html"
+MOST_BYTES = 4_500_000
+_MOST_ENTRIES = 2048
+_DECISIONS = (
+    *("plan_deferred", "plan_proposed", "plan_applied", "plan_reverted"),
+    *("request_refused", "node_replaced", "stop_requested"),
+)
+_TOLD_ELSEWHERE = (
+    *(*_DECISIONS, *FAILURES, "generation_started", "restart_begun", "run_finished"),
+    *("slowdown_detected", "slowdown_ended", "checkpoint_saved", "validation"),
+)
+# Controls, halves of characters, and marks that would reverse the text around them.
+_UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def _template() -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader("failslow.report"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {
+        "duration": words.duration,
+        "clock": words.clock,
+        "counted": words.counted,
+        "counts": words.counts,
+        "number": "{:,}".format,
+        "percent": "{:.1%}".format,
+        "ranks": name_ranks,
+        "clipped": clipped,
+    }
+    environment.globals |= {"words": words, "charts": charts, "advise": advise}
+    return environment.get_template("report.html")
+
+
+def _importance(slowdown: Slowdown) -> tuple[bool, float]:
+    """One that names its ranks comes first, as it is the one that an operator can act on."""
+    return bool(slowdown.ranks), slowdown.episode.lost_ms + max(0, slowdown.won_ms or 0)
+
+
+def _decisions(story: Story) -> list[Event]:
+    """A proposal that was carried out is told once, with its outcome."""
+    events = story.records.of(*_DECISIONS)
+    return [
+        event
+        for event, following in itertools.zip_longest(events, events[1:])
+        if not (
+            event.event == "plan_proposed"
+            and following
+            and following.event in ("plan_applied", "plan_reverted")
+            and following.reason == event.reason
+        )
+    ]
+
+
+def _context(story: Story) -> dict[str, Any]:
+    records, trainer = story.records, story.records.run.trainer
+    stepped = {stretch.generation for stretch in story.stretches}
+    starts = records.of("generation_started")
+    latest = records.of("generation_started", "run_finished")[-1:]
+    divisions: list[tuple[int, Any, Any]] = [
+        (stretch.generation, stretch, before)
+        for before, stretch in zip([None, *story.stretches], story.stretches, strict=False)
+    ]
+    divisions += [(e.generation, None, None) for e in starts if e.generation not in stepped]
+    return {
+        "story": story,
+        "version": __version__,
+        "emulated": bool(trainer and trainer.pace_ms > 0),
+        "clock": wall_clock(records),
+        "end": latest[0] if latest and latest[0].event == "run_finished" else None,
+        "usual_ms": usual_ms(story.rows),
+        "worst": sorted(story.slowdowns, key=_importance, reverse=True),
+        "unit": "slot" if any(each.plan.placement for each in story.stretches) else "rank",
+        "divisions": sorted(divisions, key=lambda division: division[0]),
+        "starts": {event.generation: event for event in starts},
+        "decisions": _decisions(story),
+        "change_of": {(c.event.event, c.event.time): c for c in story.changes if c.event},
+        "failures": records.of(*FAILURES),
+        "failure_count": sum(records.counts[kind] for kind in FAILURES),
+        "others": [event for event in records.events if event.event not in _TOLD_ELSEWHERE],
+    }
+
+
+def render(story: Story) -> bytes:
+    """Long lists lose their middles until the page is small enough."""
+    template, context, limit = _template(), _context(story), _MOST_ENTRIES
+    while True:
+        page = bytearray()
+        for piece in template.generate(context, limit=limit):
+            page += _UNPRINTABLE.sub("\ufffd", piece).encode()
+            if len(page) > MOST_BYTES and limit > 2:
+                break
+        else:
+            return bytes(page)
+        limit //= 2
+
+
+def write_report(path: str | Path, output: Path | None = None) -> Path:
+    """Returns where it was written."""
+    if output and _holds_the_run(output, Path(path)):
+        raise UserError(f"{output} is one of the run's own logs. Name another file with -o.")
+    story = read_story(path)
+    output = output or (story.folder or Path()) / FILE_NAME
+    page = render(story)
+    try:
+        if output.exists() and not output.is_file():
+            output.write_bytes(page)
+        else:
+            _replace(output.resolve(), page)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write {output}: {error.strerror}. Name another file with -o."
+        ) from error
+    return output
+
+
+def _holds_the_run(output: Path, source: Path) -> bool:
+    if not output.is_file():
+        return False
+    in_a_run = (output.resolve().parent / "run.json").is_file() and output.suffix != ".html"
+    return in_a_run or (source.exists() and output.samefile(source))
+
+
+def _replace(path: Path, page: bytes) -> None:
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_bytes(page)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

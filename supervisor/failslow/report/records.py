@@ -1,0 +1,187 @@
+"""What a run's folder holds besides its measurements. Any of it may be missing or garbled."""
+
+import json
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, Field
+
+from failslow.layout import Plan
+from failslow.logs.text import chunks_of, read_lines
+
+# Of each kind of event, this many of the first and as many of the last are kept.
+_KEPT_EVENTS = 1000
+_MOST_KINDS = 64
+_LONGEST_TEXT, _LONGEST_LOG_LINE, _MOST_LOG_LINES = 1200, 300, 40
+_MALFORMED = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
+
+
+def clipped(text: str, length: int = _LONGEST_TEXT) -> str:
+    return text if len(text) <= length else f"{text[:length]}…"
+
+
+def _last_lines(lines: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(clipped(line, _LONGEST_LOG_LINE) for line in lines[-_MOST_LOG_LINES:])
+
+
+def _seconds(moment: datetime) -> float:
+    if not 1970 < moment.year < 3000:
+        raise ValueError(moment)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp()
+
+
+Text = Annotated[str, AfterValidator(clipped)]
+Count = Annotated[int, Field(ge=0, lt=2**40)]
+
+
+class Event(BaseModel, allow_inf_nan=False):
+    event: Text
+    timestamp: datetime
+    message: Text = ""
+    reason: Text = ""
+    step: Count | None = None
+    generation: Count = 0
+    """That which was running. Most events do not say, and are given it as they are read."""
+    hosts: tuple[Text, ...] = ()
+    """The hosts that it concerns; in the file, a generation's hosts."""
+    ranks: tuple[Count, ...] = ()
+    slots: tuple[Count, ...] = ()
+    nodes: tuple[Count, ...] = ()
+    placement: tuple[Count, ...] = ()
+    detected_step: Count | None = None
+    cause: Text = ""
+    action: Text = ""
+    by: Text = ""
+    command: Text = ""
+    log: Text = ""
+    lines: Annotated[tuple[str, ...], AfterValidator(_last_lines)] = ()
+    exit_code: int | None = None
+
+    @property
+    def time(self) -> float:
+        return _seconds(self.timestamp)
+
+
+class _Trainer(BaseModel):
+    iter: Count | None = None
+    pace_ms: float = 0
+
+
+class _Settings(BaseModel):
+    mitigate: Text = ""
+
+
+class Run(BaseModel):
+    """From run.json."""
+
+    nnodes: Annotated[int, Field(ge=1, le=2**17)] = 1
+    nproc_per_node: Count = 0
+    hosts: tuple[Text, ...] = ()
+    device: Text = ""
+    script: tuple[Text, ...] = ()
+    trainer: _Trainer | None = None
+    settings: _Settings = _Settings()
+    versions: dict[Text, Text] = {}
+
+
+@dataclass
+class Span:
+    """When a generation's steps began and ended."""
+
+    began: float
+    ended: float
+
+
+@dataclass
+class Records:
+    run: Run = field(default_factory=Run)
+    events: list[Event] = field(default_factory=list)
+    counts: Counter[str] = field(default_factory=Counter)
+    spans: dict[int, Span] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def of(self, *kinds: str) -> list[Event]:
+        return [event for event in self.events if event.event in kinds]
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    if path.is_file():
+        with path.open("rb") as file:
+            lines = enumerate(read_lines(chunks_of(file), str(path), lambda *_: None), 1)
+            yield from ((number, line) for number, line in lines if line.strip())
+
+
+def read_records(folder: Path, steps: int) -> Records:
+    """Times are read for the first `steps` steps only, as a running job keeps adding more."""
+    records = Records()
+    try:
+        records.run = Run.model_validate_json((folder / "run.json").read_bytes())
+    except (OSError, ValueError):
+        records.notes.append("run.json is missing or garbled, so the job's settings are unknown.")
+    _note_missing_nodes(folder, records)
+    if not (folder / "events.jsonl").is_file():
+        records.notes.append("events.jsonl is missing, so decisions and failures are unknown.")
+    _read_events(folder, records)
+    for _, line in _lines(folder / "steps.jsonl"):
+        if not steps:
+            break
+        try:
+            entry: Any = json.loads(line)
+            generation, seconds = int(entry["generation"]), float(entry["time_ms"]) / 1000
+            steps -= 1
+            ended = _seconds(datetime.fromisoformat(entry["timestamp"]))
+        except _MALFORMED:
+            continue
+        if 0 < seconds < 1e7:
+            records.spans.setdefault(generation, Span(ended - seconds, ended)).ended = ended
+    return records
+
+
+def _note_missing_nodes(folder: Path, records: Records) -> None:
+    stem, found, own = folder.name.rpartition("_rank")
+    if not (found and own.isdecimal()):
+        return
+    nodes = range(records.run.nnodes)
+    if missing := [str(n) for n in nodes if not (folder.parent / f"{stem}_rank{n}").is_dir()]:
+        named = ", ".join(missing[:12]) + f" and {len(missing) - 12} more" * (len(missing) > 12)
+        lacks = "the job's steps and events are" if missing[0] == "0" else "their full output is"
+        records.notes.append(
+            f"No log folder is here for node{'s' * (len(missing) > 1)} {named}: {lacks} missing."
+        )
+
+
+def _read_events(folder: Path, records: Records) -> None:
+    first: list[tuple[int, Event]] = []
+    last: dict[str, deque[tuple[int, Event]]] = defaultdict(lambda: deque(maxlen=_KEPT_EVENTS))
+    hosts, plan, generation = records.run.hosts, Plan(), 0
+    per_node, garbled = records.run.nproc_per_node, 0
+    for number, line in _lines(folder / "events.jsonl"):
+        try:
+            event = Event.model_validate(json.loads(line))
+            _seconds(event.timestamp)
+        except _MALFORMED:
+            garbled += 1
+            continue
+        if event.event == "generation_started":
+            hosts, plan = event.hosts or hosts, Plan(placement=event.placement)
+            generation = event.generation
+        placed = all(rank < len(plan.placement) for rank in event.ranks)
+        slots = event.slots or (tuple(map(plan.slot_of, event.ranks)) if placed else event.ranks)
+        nodes = [slot // per_node for slot in slots] if per_node else []
+        event.hosts = tuple(hosts[n] if n < len(hosts) else "" for n in nodes or event.nodes)
+        event.generation, event.slots, event.placement = generation, slots, ()
+        known = event.event in records.counts or len(records.counts) < _MOST_KINDS
+        kind = event.event if known else "other"
+        records.counts[kind] += 1
+        (first if records.counts[kind] <= _KEPT_EVENTS else last[kind]).append((number, event))
+    kept = first + [pair for pairs in last.values() for pair in pairs]
+    records.events = [event for _, event in sorted(kept, key=lambda pair: pair[0])]
+    if garbled:
+        records.notes.append(f"Skipped {garbled:,} cut-off or garbled line(s) of events.jsonl.")
+    for kind in ("generation_started", "slowdown_detected", "worker_failed", "plan_applied"):
+        if (left_out := records.counts[kind] - 2 * _KEPT_EVENTS) > 0:
+            records.notes.append(f"Skipped {left_out:,} {kind} events in the middle of the run.")

@@ -1,0 +1,41 @@
+"""How long each rank takes for the same work, against the typical rank."""
+
+import numpy as np
+
+from failslow.layout import Layout
+from failslow.measure import Step
+
+_FEWEST_PEERS = 3
+
+
+def _typical(values: np.ndarray) -> float:
+    """The lower median, so that the slow one of two ranks stands out."""
+    middle = (len(values) - 1) // 2
+    return float(np.partition(values, middle)[middle])
+
+
+def rank_slowness(step: Step, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+    """The ranks that were measured in this step, and a ratio for each: 1 is typical."""
+    if step.ranks is None:
+        return np.zeros(0, int), np.zeros(0)
+    rows = step.ranks[(step.ranks["rank"] >= 0) & (step.ranks["rank"] < layout.world_size)]
+    layers_timed = bool((rows["layer_ms"] > 0).any())
+    work_ms = rows["layer_ms" if layers_timed else "compute_ms"].astype(float)
+    if not (work_ms > 0).any() and (rows["wait_ms"] > 0).any() and not step.plan.layers:
+        # A script with no hooks: what a rank does not spend waiting is its work.
+        work_ms = step.time_ms - rows["wait_ms"].astype(float)
+    measured = np.isfinite(work_ms) & (work_ms > 0)
+    ranks, work_ms = rows["rank"][measured], work_ms[measured]
+    if not len(ranks):
+        return ranks, work_ms
+    stages, replicas = layout.stage_of(ranks), layout.replica_of(ranks)  # type: ignore[arg-type]
+    if len(step.plan.layers) == layout.pp:
+        work_ms /= np.maximum(1, np.array(step.plan.layers, float))[stages]
+    if len(step.plan.micro_batches) == layout.dp:
+        work_ms /= np.maximum(1, np.array(step.plan.micro_batches, float))[replicas]
+    if layers_timed or layout.dp < _FEWEST_PEERS:
+        return ranks, work_ms / _typical(work_ms)
+    # These times include the embedding and the loss, so only a stage's own ranks are alike.
+    for stage in np.unique(stages):
+        work_ms[stages == stage] /= _typical(work_ms[stages == stage])
+    return ranks, work_ms

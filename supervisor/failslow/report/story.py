@@ -1,0 +1,145 @@
+"""Read a run once, and gather all that its report tells."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from failslow.errors import UserError
+from failslow.layout import Layout
+from failslow.logs.analysis import analyze_source
+from failslow.logs.run_folder import STEPS_FILE, RunFolder
+from failslow.logs.sources import Reading, Source, open_source, unreadable
+from failslow.report import goodput, slowdowns
+from failslow.report.heat import Heat
+from failslow.report.records import Records, read_records
+from failslow.report.slowdowns import Change, Drill, Slowdown
+from failslow.report.timeline import Stretch, Timeline
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A host to check, or a rank where the log names no hosts."""
+
+    name: str
+    slowdowns: list[Slowdown]
+    ranks: list[int]
+    failures: int
+
+    @property
+    def lost_ms(self) -> float:
+        return sum(slowdown.episode.lost_ms for slowdown in self.slowdowns)
+
+
+@dataclass(frozen=True)
+class Story:
+    name: str
+    folder: Path | None
+    layout: Layout | None
+    records: Records
+    notes: list[str]
+    rows: np.ndarray
+    stretches: list[Stretch]
+    length: int
+    last_step: int
+    heat: np.ndarray
+    heat_width: int
+    slowdowns: list[Slowdown]
+    changes: list[Change]
+    drills: list[Drill]
+    account: goodput.Account
+    suspects: list[Suspect]
+
+    @property
+    def won_ms(self) -> float | None:
+        known = [each.won_ms for each in self.slowdowns if each.won_ms is not None]
+        return sum(known) if known else None
+
+
+def _open(path: str | Path) -> Source:
+    try:
+        return open_source(path)
+    except UserError:
+        # With node 0's folder gone, another node's still says what is missing.
+        if others := sorted(Path(path).glob("log_*_rank*/run.json")):
+            return open_source(others[-1].parent)
+        raise
+
+
+def read_story(path: str | Path) -> Story:
+    source = _open(path)
+    folder = source.folder.resolve() if isinstance(source, RunFolder) else None
+    timeline, heat = Timeline(fill_gaps=not folder), Heat(source.layout)
+
+    def visit(reading: Reading) -> None:
+        if timeline.add(reading):
+            heat.add(reading.step, timeline.length - 1)
+        else:
+            source.note("Skipped steps with impossible numbers")
+
+    analysis = analyze_source(source, visit)
+    # A file of steps that has been renamed is no longer its folder's run.
+    if folder and Path(path).is_file() and Path(path).name != STEPS_FILE:
+        folder = None
+    try:
+        records = read_records(folder, analysis.points) if folder else Records()
+    except OSError as error:
+        raise unreadable(error, path) from None
+    rows, ratios = timeline.rows(), heat.ratios(timeline.length)
+    found = slowdowns.place(analysis.episodes, rows, records)
+    drills = slowdowns.find_drills(rows, records)
+    pauses_ms = goodput.pauses_ms(rows, records)
+    changes = slowdowns.find_changes(rows, timeline.stretches, records, pauses_ms)
+    slowdowns.attach(found, rows, drills, changes, records)
+    _count_gains(found, rows, ratios, heat.width)
+    notes = [note for note in analysis.notes if not (folder and "events.jsonl" in note)]
+    return Story(
+        name=folder.name if folder else Path(source.name).name,
+        folder=folder,
+        layout=source.layout,
+        records=records,
+        notes=records.notes + notes,
+        rows=rows,
+        stretches=timeline.stretches,
+        length=timeline.length,
+        last_step=timeline.last_step,
+        heat=ratios,
+        heat_width=heat.width,
+        slowdowns=found,
+        changes=changes,
+        drills=drills,
+        account=goodput.settle(rows, found, records),
+        suspects=_suspects(found, records),
+    )
+
+
+def _count_gains(found: list[Slowdown], rows: np.ndarray, heat: np.ndarray, width: int) -> None:
+    handled = sorted((each for each in found if each.changes), key=lambda s: s.changes[0].row)
+    limits = [*(each.changes[0].row for each in handled[1:]), len(rows)]
+    columns = (rows["position"] // width).astype(int)
+    for slowdown, limit in zip(handled, limits, strict=False):
+        slots = [slot for slot in slowdown.culprits if slot < len(heat)]
+        slowness = np.fmax.reduce(heat[slots])[columns] if slots else None
+        slowdown.won_ms = slowdowns.won_back_ms(slowdown, rows, slowness, limit)
+
+
+def _suspects(found: list[Slowdown], records: Records) -> list[Suspect]:
+    blamed: dict[str, dict[int, Slowdown]] = defaultdict(dict)
+    ranks: dict[str, set[int]] = defaultdict(set)
+    for slowdown in found:
+        culprits = list(slowdown.culprits.values()) or [(rank, "") for rank in slowdown.ranks]
+        for rank, host in () if slowdown.drill else culprits:
+            name = host or f"The host of rank {rank}"
+            blamed[name][id(slowdown)] = slowdown
+            ranks[name].add(rank)
+    failures: Counter[str] = Counter()
+    for event in records.of(*goodput.FAILURES):
+        failures.update(set(filter(None, event.hosts)))
+        for rank, host in zip(event.ranks, event.hosts, strict=False):
+            ranks[host].add(rank)
+    suspects = [
+        Suspect(name, list(blamed[name].values()), sorted(ranks[name]), failures[name])
+        for name in dict.fromkeys([*blamed, *failures])
+    ]
+    return sorted(suspects, key=lambda suspect: (-suspect.lost_ms, -suspect.failures))

@@ -1,0 +1,94 @@
+"""The report's phrases."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+from datetime import UTC, datetime
+
+from failslow.detect.finding import name_ranks
+from failslow.report.slowdowns import Change, Slowdown
+
+LONGEST_LIST = 16
+LOSSES = {
+    "compute": "Slow ranks",
+    "link": "Slow links",
+    "stage_imbalance": "Uneven pipeline stages",
+    "data_imbalance": "Uneven data",
+    "unknown": "Unexplained slowdowns",
+    "drill": "Drills",
+    "failures": "Recovery from failures",
+    "undone": "Steps made again",
+    "restarts": "Planned restarts",
+    "start": "Start-up",
+    "other_work": "Saves, evaluation and tests",
+    "end": "After the last step",
+    "unlogged": "Between logged steps",
+}
+
+
+def duration(ms: float) -> str:
+    for unit, size, least in (("days", 86_400_000, 3), ("h", 3_600_000, 1.5), ("min", 60_000, 1.5)):
+        if abs(ms) >= least * size:
+            return f"{ms / size:,.1f} {unit}"
+    if abs(ms) < 999.5:
+        return f"{ms:.{int(0 < abs(ms) < 10)}f} ms"
+    return f"{ms / 1000:.{2 if abs(ms) < 10_000 else 1}f} s"
+
+
+def clock(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%b %d, %H:%M:%S}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def what_was_slow(slowdown: Slowdown) -> str:
+    ranks, hosts = slowdown.ranks, slowdown.hosts
+    who = name_ranks(ranks) if ranks else "some ranks"
+    who += f" on host{'s' * (len(hosts) > 1)} {some(hosts)}" if hosts else ""
+    match slowdown.episode.cause:
+        case "compute":
+            return f"{who[0].upper()}{who[1:]} {'was' if len(ranks) == 1 else 'were'} slow"
+        case "link":
+            return f"A link {'between' if len(ranks) == 2 else 'among'} {who} was slow"
+        case "stage_imbalance":
+            return "One pipeline stage had more work than the others"
+        case "data_imbalance":
+            return "The replicas had uneven data"
+    return "An unknown cause slowed the job"
+
+
+def counts(values: Sequence[int], holder: str) -> str:
+    """A division of work. A long one is told by its exceptions."""
+    if len(values) <= LONGEST_LIST:
+        return ", ".join(map(str, values))
+    usual = Counter(values).most_common(1)[0][0]
+    others = [f"{n} on {holder} {index}" for index, n in enumerate(values) if n != usual]
+    if len(others) > 4:
+        least = min(values)
+        return f"{least} to {max(values)} each, fewest on {holder} {list(values).index(least)}"
+    return f"{usual} each" + f", but {', '.join(others)}" * bool(others)
+
+
+def what_changed(change: Change) -> str:
+    old, new, parts = change.old.plan, change.new.plan, []
+    for noun, holder, before, after in (
+        ("layers per stage", "stage", old.layers, new.layers),
+        ("micro-batches per replica", "replica", old.micro_batches, new.micro_batches),
+    ):
+        if before != after:
+            parts.append(
+                f"{noun} went from [{counts(before, holder)}] to [{counts(after, holder)}]"
+            )
+    if old.placement != new.placement:
+        size = max(len(old.placement), len(new.placement))
+        pairs = itertools.zip_longest(old.placement or range(size), new.placement or range(size))
+        if moved := [rank for rank, (before, after) in enumerate(pairs) if before != after]:
+            parts.append(f"{name_ranks(moved)} changed devices")
+    text = "; ".join(parts) or "a spare took a node's place"
+    return text[0].upper() + text[1:]

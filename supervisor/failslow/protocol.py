@@ -116,6 +116,8 @@ class Stopped(Message):
     finished: bool = False
     problem: str = ""
     """Why the state is not where it was asked to be."""
+    own_reason: str = ""
+    """Why the trainer ended the job before its last step, though nobody had asked it to."""
 
 
 class Failure(Message):

@@ -287,6 +287,8 @@ class Lifecycle:
             self.exit(0, f"Training finished{saved}")
         elif ending and stopped.state != "memory":
             self.exit(ending.code, ending.reason + saved)
+        elif stopped.own_reason:
+            self.exit(0, stopped.own_reason + saved)
         elif record.active:
             record.reason = record.active.reason
             self._swap_drained_nodes()

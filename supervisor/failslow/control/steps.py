@@ -72,7 +72,9 @@ class StepJoiner:
     def _join(self, parts: list[StepSummary]) -> FinishedStep:
         first, whole = parts[0], len(parts) == self._nnodes
         self._latest = first.step
-        if counts := self._micro_batches.get(first.applied):
+        counts, known = self._micro_batches.get(first.applied), self.plan.micro_batches
+        # A script ignores a saved distribution that no longer fits its batch.
+        if counts and (len(counts), sum(counts)) == (len(known), sum(known)):
             self.plan = dataclasses.replace(self.plan, micro_batches=counts)
         self._micro_batches = {s: c for s, c in self._micro_batches.items() if s >= first.applied}
         ranks = np.frombuffer(b"".join(part.ranks for part in parts), RANK_ROW)

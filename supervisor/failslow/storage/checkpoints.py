@@ -31,7 +31,8 @@ class Fenced(Exception):
 
 class FileSum(BaseModel):
     size: int
-    crc32: int
+    crc32: int | None
+    """None where reading the file back would have held up an asynchronous save."""
 
 
 class Manifest(BaseModel):
@@ -156,8 +157,11 @@ class CheckpointStore:
 
     def prune(self, generation: int, keep: int) -> None:
         for step in self.steps()[keep:]:
-            old = self._through_fence(generation, self.path(step), f"pruned-{step}")
-            shutil.rmtree(old, ignore_errors=True)
+            self.remove(generation, step)
+
+    def remove(self, generation: int, step: int) -> None:
+        old = self._through_fence(generation, self.path(step), f"pruned-{step}")
+        shutil.rmtree(old, ignore_errors=True)
 
     def _through_fence(self, generation: int, folder: Path, name: str) -> Path:
         try:

@@ -21,11 +21,11 @@ from failslow.errors import Refusal, UserError
 BIN = Path(sys.executable).parent
 PATIENCE_SECONDS = 180
 
-# A real model that is as quick as can be. It runs until it is stopped.
+# A real model that runs until it is stopped. It is paced, to leave the CPU to whoever watches it.
 TINY = (
     *("--layers", 4, "--hsize", 32, "--seq-length", 8, "--micro-batch-size", 2),
     *("--global-batch-size", 8, "--iter", 5000, "--eval-interval", 0, "--save-interval", 5000),
-    *("--warmup-fraction", 0.001, "--mitigate", "off"),
+    *("--warmup-fraction", 0.001, "--mitigate", "off", "--pace-ms", 4),
 )
 
 
@@ -244,7 +244,7 @@ class Reference:
     def losses(self, arguments, steps):
         key = tuple(map(str, arguments))
         if len(self._losses.get(key, ())) < steps:
-            with Supervisor(tempfile.mkdtemp(dir=self._folder), *arguments) as job:
+            with Supervisor(tempfile.mkdtemp(dir=self._folder), *arguments, "--pace-ms", 0) as job:
                 job.wait_for(
                     lambda: len(job.steps()) >= steps * 5 // 4 or job.events("run_finished"),
                     seconds=3600,
@@ -260,3 +260,16 @@ class Reference:
         worst = max(errors, key=errors.get)
         assert errors[worst] <= tolerance, f"Step {worst} is off by {errors[worst]}"
         return errors[worst]
+
+
+def fill(folder):
+    """Use up the file system's room. Returns the file to delete afterwards."""
+    path = folder / "filler"
+    with contextlib.suppress(OSError), path.open("ab", buffering=0) as file:
+        while file.write(bytes(1 << 16)):
+            pass
+    return path
+
+
+def cluster_arguments(nnodes, node):
+    return ("--nnodes", nnodes, "--node-rank", node, "--master-addr", "127.0.0.1")

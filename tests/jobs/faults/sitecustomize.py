@@ -1,0 +1,48 @@
+"""Make a worker misbehave in its optimizer step while the file TEST_FAULT names exists.
+
+The file holds JSON: what to `do`, and the `rank` or the split of `layers` that does it.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def stuck_in_a_driver():
+    time.sleep(3600)
+
+
+def misbehave():
+    path = Path(os.environ["TEST_FAULT"])
+    try:
+        fault = json.loads(path.read_text())
+    except (OSError, ValueError):
+        return
+    assignment = json.loads(Path(os.environ["FAILSLOW_ASSIGNMENT"]).read_text())
+    facts = {"rank": int(os.environ["RANK"]), "layers": assignment["launch"]["plan"]["layers"]}
+    if any(fault.get(name, value) != value for name, value in facts.items()):
+        return
+    if not fault.get("again"):
+        path.unlink(missing_ok=True)
+    if fault["do"] == "run out of memory":
+        raise RuntimeError("CUDA out of memory")
+    if fault["do"] == "raise":
+        raise ValueError("the first failure")
+    if fault["do"] == "hang":
+        stuck_in_a_driver()
+    if fault["do"] == "leave an orphan":
+        orphan = subprocess.Popen(["sleep", "3600"], start_new_session=True)
+        path.with_suffix(".orphan").write_text(str(orphan.pid))
+
+
+def arm():
+    if "megatron_patches.trainer.loop" in sys.modules:
+        from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+        register_optimizer_step_pre_hook(lambda *_: misbehave())
+
+
+os.register_at_fork(after_in_child=arm)

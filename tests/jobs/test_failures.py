@@ -1,0 +1,88 @@
+"""Crashes, hangs and preemption on one node."""
+
+import os
+import signal
+
+import psutil
+
+from tests.harness import TINY, is_alive
+
+PP2 = (*TINY, "--tp", 1, "--pp", 2)
+SAVING = (*PP2, "--save-interval", 10)
+
+
+def test_a_job_outlives_its_workers_its_redis_and_its_controller(supervisor, reference, faults):
+    job = supervisor(*SAVING, "--hang-timeout", 5, "--max-restarts", 9, env=faults.env)
+    job.wait_for_event("checkpoint_saved")
+
+    faults.arm("leave an orphan", rank=0)
+    note = faults.path.with_suffix(".orphan")
+    orphan = int(job.wait_for(lambda: note.exists() and note.read_text(), "the orphan"))
+    os.kill(job.worker_pid(0), signal.SIGKILL)
+    failure = job.wait_for_event("worker_failed")
+    assert (failure["ranks"], failure["reason"]) == ([0], "killed by SIGKILL")
+    resumed = job.wait_for_event("generation_started", 2)
+    assert not is_alive(orphan)
+    assert resumed["source"] == "disk" and resumed["step"] % 10 == 0 < resumed["step"]
+
+    job.wait_running(generation=2)
+    faults.arm("hang", rank=1)
+    assert job.wait_for_event("hang_detected")["ranks"] == [1]
+    job.wait_running(generation=3)
+    assert "stuck_in_a_driver" in job.output()
+
+    os.kill(job.worker_pid(0), signal.SIGSTOP)
+    assert job.wait_for_event("hang_detected", 2)["ranks"] == [0]
+
+    workers = job.wait_running(generation=4)["workers"]
+    job.must("repartition", "1,3")
+    workers = [worker["pid"] for worker in job.wait_running()["workers"]]
+    for service in ("redis-server", "control.controller"):
+        killed = job.descendant(service)
+        killed.kill()
+        job.wait_for(lambda killed=killed: not is_alive(killed.pid))
+        assert [worker["pid"] for worker in job.advance(3)["workers"]] == workers
+        assert job.redis.mget("pp_num_layers_1", "terminate_ctl") == ["3", "None"]
+
+    # A scheduler signals every process of the job.
+    for process in [psutil.Process(job.process.pid), *job.descendants()]:
+        if "multiprocessing" not in " ".join(process.cmdline()) and process.ppid() not in workers:
+            process.terminate()
+    job.finish(128 + signal.SIGTERM)
+    last = job.steps()[-1]
+    assert last["generation"] == 5
+    assert (job.logdir / "checkpoints" / f"iter_{last['step']:07d}").is_dir()
+    assert len(list(job.logdir.glob("checkpoints/iter_*"))) == 3
+    reference.check(PP2, job.losses())
+
+
+def test_it_gives_up_without_progress_and_names_the_first_failure(supervisor, faults):
+    faults.arm("raise", rank=1, again=True)
+    job = supervisor(*PP2, "--max-restarts", 1, env=faults.env)
+    job.finish(1)
+    last_line = job.console().splitlines()[-1]
+    assert "Rank 1 failed: ValueError: the first failure" in last_line
+    assert "megatron_output_0.log" in last_line
+    assert [event["ranks"] for event in job.events("worker_failed")] == [[1], [1]]
+    assert job.events("run_finished")[0]["exit_code"] == 1
+
+
+def test_start_up_has_its_own_deadline(supervisor, tmp_path):
+    stale_lock = "import sys, time\nif 'megatron_patches.standby' in sys.orig_argv: time.sleep(999)"
+    (tmp_path / "sitecustomize.py").write_text(stale_lock)
+    arguments = ("--phase-timeout", 1, "--max-restarts", 1)
+    job = supervisor(*PP2, *arguments, env={"PYTHONPATH": str(tmp_path)})
+    job.finish(1)
+    assert "No progress in start-up" in job.console().splitlines()[-1]
+    assert len(job.events("hang_detected")) == 2
+
+
+def test_preemption_ends_within_the_grace_even_when_no_save_can_be_made(supervisor, faults):
+    job = supervisor(*PP2, "--grace", 1, env=faults.env)
+    job.wait_running()
+    faults.arm("hang", rank=0)
+    job.wait_for(lambda: not faults.path.exists(), "the hang")
+    job.process.send_signal(signal.SIGUSR1)
+    job.finish(128 + signal.SIGUSR1)
+    assert "No save was done within --grace 1" in job.console()
+    assert len(job.events("generation_started")) == 1

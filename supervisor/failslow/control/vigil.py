@@ -55,7 +55,8 @@ class Vigil:
                 "lose the run. Give --ckpt-dir a folder that all nodes share"
             )
             self._journal.event("checkpoints_not_shared", message, "warning", nodes=apart)
-        if record.resume.source == "nothing" and record.furthest_step and self._job.trainer:
+        hooked = self._job.kind != "script"
+        if record.resume.source == "nothing" and record.furthest_step and hooked:
             message = f"No checkpoint exists, so {record.furthest_step} steps must be made again"
             self._journal.event("restarting_from_scratch", message, "warning")
 

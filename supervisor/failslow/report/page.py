@@ -1,5 +1,6 @@
 """Render a run's story as one HTML file that needs nothing else."""
 
+import functools
 import itertools
 import os
 import re
@@ -34,6 +35,7 @@ _TOLD_ELSEWHERE = (
 _UNPRINTABLE = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+@functools.cache
 def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("failslow.report"),

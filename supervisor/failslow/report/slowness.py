@@ -28,7 +28,7 @@ def rank_slowness(step: Step, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     ranks, work_ms = rows["rank"][measured], work_ms[measured]
     if not len(ranks):
         return ranks, work_ms
-    stages, replicas = layout.stage_of(ranks), layout.replica_of(ranks)  # type: ignore[arg-type]
+    stages, replicas = layout.stage_of(ranks), layout.replica_of(ranks)
     if len(step.plan.layers) == layout.pp:
         work_ms /= np.maximum(1, np.array(step.plan.layers, float))[stages]
     if len(step.plan.micro_batches) == layout.dp:

@@ -61,9 +61,10 @@ def _open(path: str | Path) -> Source:
     try:
         return open_source(path)
     except UserError:
-        # With node 0's folder gone, another node's still says what is missing.
-        if others := sorted(Path(path).glob("log_*_rank*/run.json")):
-            return open_source(others[-1].parent)
+        # A run with no steps, or without node 0's folder, still has a story.
+        others = sorted(Path(path).glob("log_*_rank*/run.json"), reverse=True)
+        for description in [*Path(path).glob("run.json"), *others]:
+            return RunFolder(description.parent)
         raise
 
 

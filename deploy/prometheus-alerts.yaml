@@ -1,0 +1,65 @@
+# Alert rules for `failslow-run --metrics-port`. They expect a scrape job named failslow.
+groups:
+  - name: failslow
+    rules:
+      - alert: FailslowSlowdown
+        expr: failslow_slowdown_ratio > 1.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: 'Steps take {{ printf "%.2f" $value }} times the healthy time ({{ $labels.cause }})'
+          description: Run `failslow status` for the evidence and the advice.
+
+      - alert: FailslowSlowRank
+        expr: failslow_slow_rank == 1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Rank {{ $labels.rank }} on {{ $labels.host }} is slow ({{ $labels.cause }})
+          description: Check the host, even if work has been moved off it.
+
+      - alert: FailslowNoProgress
+        # The limit grows with the step time. A job that has made no step has its own alert.
+        expr: >-
+          time() - failslow_last_step_timestamp_seconds
+            > 900 + 5 * (failslow_step_seconds or 0 * failslow_step)
+          unless ignoring (state) failslow_state{state="finishing"} == 1
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No step has finished for {{ humanizeDuration $value }}
+          description: Run `failslow status`, and read events.jsonl on node 0.
+
+      - alert: FailslowNotStarted
+        expr: failslow_state{state=~"waiting|starting"} == 1
+        for: 30m
+        labels: {severity: critical}
+        annotations:
+          summary: The job has been {{ $labels.state }} for 30 minutes
+          description: A node may be missing. Read events.jsonl on node 0.
+
+      - alert: FailslowRepeatedFailures
+        expr: >-
+          sum without (event) (
+            increase(failslow_events_total{event=~"worker_failed|hang_detected"}[1h])
+          ) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: Workers failed or hung three times or more within an hour
+          description: Run `failslow report` for the first errors and the hosts to check.
+
+      - alert: FailslowCheckpointTrouble
+        expr: increase(failslow_events_total{event=~"checkpoint_failed|checkpoint_damaged"}[1h]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: A crash would now lose more work ({{ $labels.event }})
+          description: Check the room in the checkpoint folder, and its file system.
+
+      - alert: FailslowUnreachable
+        # The endpoint closes when a job ends, so this clears itself after an hour.
+        expr: up{job="failslow"} == 0 and max_over_time(up{job="failslow"}[1h]) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The job at {{ $labels.instance }} has ended or cannot be reached
+          description: If it has ended, report.html in its log folder says how.

@@ -1,0 +1,140 @@
+"""Log folders of made-up runs whose true figures are known, written by the product's writers."""
+
+import dataclasses
+import json
+
+import numpy as np
+
+from failslow.layout import Layout, Plan, even_split
+from failslow.logs.folder import timestamp
+from failslow.logs.rank_history import RankHistory
+from failslow.measure import Episode, Step, rank_rows
+
+
+class MadeUpRun:
+    def __init__(self, logdir, layout=None, per_node=2, noise=0.0, **described):
+        self.layout = layout = layout or Layout(1, 4, 1)
+        nodes = range(layout.world_size // per_node)
+        for node in nodes:
+            (logdir / f"log_20260101_000000_rank{node}").mkdir(parents=True)
+        self.folder = logdir / "log_20260101_000000_rank0"
+        self.hosts = [f"gpu-{node:03d}" for node in nodes]
+        run = {
+            "format": 1,
+            "layout": dataclasses.asdict(layout),
+            "nnodes": len(nodes),
+            "nproc_per_node": per_node,
+            "hosts": self.hosts,
+            "device": "cuda",
+        }
+        (self.folder / "run.json").write_text(json.dumps(run | described))
+        self.plan = Plan(even_split(4 * layout.pp, layout.pp), (8,) * layout.dp)
+        self.now, self.step, self.generation = 1_767_225_600.0, 0, 0
+        self.slow = {}
+        """Factors by slot."""
+        self._noise, self._random = noise, np.random.default_rng(0)
+        self._history, self._told = RankHistory(self.folder), None
+        self._rows = rank_rows(layout.world_size)
+        self._events = (self.folder / "events.jsonl").open("w")
+        self._steps = (self.folder / "steps.jsonl").open("w")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for file in (self._history, self._events, self._steps):
+            file.close()
+
+    def event(self, event, message="", **fields):
+        entry = fields | {"event": event, "timestamp": timestamp(self.now), "message": message}
+        print(json.dumps(entry), file=self._events)
+
+    def start(self, seconds, reason="start", **plan):
+        self.generation += 1
+        self.plan = dataclasses.replace(self.plan, **plan)
+        fields = {"generation": self.generation, "step": self.step, "reason": reason}
+        self.event("generation_started", hosts=self.hosts, **fields, **vars(self.plan))
+        self.now += seconds
+
+    def steps(self, count, time_ms, routine=True):
+        ranks = self._rows["rank"]
+        work_ms = 10.0 * np.array(self.plan.layers)[self.layout.stage_of(ranks)]
+        work_ms *= np.array(self.plan.micro_batches)[self.layout.replica_of(ranks)]
+        for slot, factor in self.slow.items():
+            work_ms[self.plan.rank_in(slot)] *= factor
+        for _ in range(count):
+            noise = 1 + self._noise * self._random.standard_normal(len(ranks))
+            took_ms = time_ms * noise[0]
+            self.step, self.now = self.step + 1, self.now + took_ms / 1000
+            self._rows["layer_ms"] = self._rows["compute_ms"] = work_ms * noise
+            self._history.add(Step(self.step, took_ms, self.generation, ranks=self._rows))
+            entry = {
+                "step": self.step,
+                "loss": 2 + 9 / (1 + self.step) ** 0.3 * noise[1],
+                "time_ms": took_ms,
+                "generation": self.generation,
+                "timestamp": timestamp(self.now),
+                "routine": routine,
+            }
+            if self._told != (self.generation, self.plan):
+                self._told, entry["plan"] = (self.generation, self.plan), vars(self.plan)
+            print(json.dumps(entry), file=self._steps)
+
+    def tell(self, episode):
+        name = "slowdown_ended" if episode.ended else "slowdown_detected"
+        slots = [self.plan.slot_of(rank) for rank in episode.ranks]
+        self.event(name, step=self.step, slots=slots, **vars(episode))
+
+    def replan(self, pause_seconds, time_ms, reason, event="plan_applied", **plan):
+        self.start(pause_seconds, reason, **plan)
+        self.steps(1, time_ms)
+        self.event(event, step=self.step, reason=reason, by="planner", **vars(self.plan))
+
+    def crash(self, rank, back_to, seconds, reason="CUDA error", lines=("Traceback",)):
+        self.event("worker_failed", reason, ranks=[rank], reason=reason, lines=lines, log="out.log")
+        self.step = back_to
+        self.start(seconds, reason)
+
+    def finish(self, exit_code=0, message="Training finished"):
+        self.event("run_finished", message, step=self.step, exit_code=exit_code)
+
+
+def slow_spell(run, rank, slow_steps, mitigated_steps, evidence="It takes 3 times as long."):
+    """Steps of 2 s, and then of 1.2 s under a plan. Each of the two changes pauses for 4 s."""
+    even, stage = run.plan.layers, run.layout.stage_of(rank)
+    layers = list(even)
+    layers[stage] -= 2
+    layers[stage - 1] += 2
+    run.slow, first = {rank: 3}, run.step + 1
+    run.steps(slow_steps, 2000)
+    episode = Episode(first, run.step, run.step, 2, "compute", (rank,), (evidence,))
+    run.tell(episode)
+    run.replan(4, 1200, f"Rank {rank} is slow.", layers=tuple(layers))
+    run.steps(mitigated_steps - 1, 1200)
+    lost_ms = 1000 * slow_steps + 200 * mitigated_steps
+    slowdown = 1 + lost_ms / (1000 * (slow_steps + mitigated_steps))
+    ending = {"last_step": run.step, "lost_ms": lost_ms, "slowdown": slowdown, "ended": True}
+    run.tell(dataclasses.replace(episode, **ending))
+    run.slow = {}
+    run.replan(4, 1000, "Nothing is slow now.", "plan_reverted", layers=even)
+
+
+def eventful(logdir, text="CUDA error", drill=False, **described):
+    """150 s of useful steps of 1 s, with a slow rank 2, a save, and a crash of rank 1."""
+    with MadeUpRun(logdir, **described) as run:
+        run.hosts[1] += "" if text == "CUDA error" else text
+        run.start(10)
+        run.steps(40, 1000)
+        if drill:
+            run.event("drills_changed", "Drills: slot 2 3 times slower", step=run.step)
+        slow_spell(run, 2, 10, 40, text)
+        if drill:
+            run.event("drills_changed", "Drills: none", step=run.step)
+        run.steps(8, 1000)
+        run.steps(1, 6000, routine=False)
+        run.steps(20, 1000)
+        run.crash(1, 100, 7, text, ("Traceback (most recent call last):", text))
+        run.steps(50, 1000)
+        run.now += 2
+        run.finish()
+    return run.folder

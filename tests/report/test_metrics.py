@@ -1,0 +1,101 @@
+import re
+import shutil
+import socket
+import subprocess
+from pathlib import Path
+
+import pytest
+from prometheus_client import CollectorRegistry, generate_latest
+
+from failslow.config.settings import Settings
+from failslow.control.record import Stage
+from failslow.control.status import Status
+from failslow.errors import UserError
+from failslow.layout import Layout
+from failslow.measure import Episode, Step, rank_rows
+from failslow.report.metrics import STATES, Metrics, check_endpoint
+
+DEPLOY = Path(__file__).parents[2] / "deploy"
+needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+
+
+def status(*episodes):
+    return Status(
+        **dict.fromkeys(("generation", "step", "total_steps", "loss", "spares"), 1),
+        **dict.fromkeys(("step_ms", "tokens_per_second", "seconds_left"), 1500),
+        **dict.fromkeys(("advice", "log_folder"), ""),
+        state="running",
+        layout=Layout(8, 10, 125),
+        layers=(4,) * 10,
+        micro_batches=(8,) * 125,
+        placement=tuple(reversed(range(10_000))),
+        held=False,
+        episodes=episodes,
+    )
+
+
+def scrape(metrics):
+    registry = CollectorRegistry()
+    registry.register(metrics)
+    return generate_latest(registry).decode()
+
+
+@pytest.fixture
+def metrics():
+    metrics = Metrics(lambda slot: f'gpu"{slot // 8}')
+    rows = rank_rows(10_000)
+    rows["compute_ms"] = rows["layer_ms"] = 100
+    rows["layer_ms"][77] = 250
+    metrics.step({"timestamp": "2026-01-01T00:00:00+00:00"})
+    episode = Episode(1, 9, 5, 1.5, "compute", tuple(range(5000)), lost_ms=4000)
+    metrics.show(status(episode), Step(9, 1500, ranks=rows))
+    return metrics
+
+
+def test_ten_thousand_ranks_make_few_series(metrics):
+    for number in range(500):
+        metrics.event({"event": f"unheard_of_{number}"})
+    lines = [line for line in scrape(metrics).splitlines() if not line.startswith("#")]
+    assert len(lines) < 100
+    assert 'failslow_slow_rank{cause="compute",host="gpu\\"1249",rank="0"} 1.0' in lines
+    assert "failslow_slowest_rank_ratio 2.5" in lines
+    assert "failslow_step_seconds 1.5" in lines
+    assert set(STATES) == set(Stage)
+
+
+def test_lost_time_never_falls_and_is_not_counted_twice(metrics):
+    lost = 'failslow_slowdown_lost_seconds_total{cause="compute"} %s\n'
+    metrics.event({"event": "slowdown_ended", "cause": "compute", "lost_ms": 3000})
+    assert lost % 4.0 in scrape(metrics)
+    metrics.show(status(), None)
+    assert lost % 4.0 in scrape(metrics) and "failslow_slow_rank{" not in scrape(metrics)
+    metrics.show(status(Episode(20, 29, 25, 2, "compute", lost_ms=6000)), None)
+    assert lost % 9.0 in scrape(metrics)
+
+
+def test_a_busy_port_is_refused():
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        with pytest.raises(UserError, match=r"in use.*--metrics-port"):
+            check_endpoint(Settings(metrics_port=port))
+    with pytest.raises(UserError, match="Redis"):
+        check_endpoint(Settings(metrics_port=port, redis_port=port))
+
+
+@needs_promtool
+def test_promtool_accepts_the_metrics_and_the_rules(metrics):
+    text, rules = scrape(metrics), DEPLOY / "prometheus-alerts.yaml"
+    for words in (
+        ("check", "metrics"),
+        ("check", "rules", rules),
+        ("test", "rules", DEPLOY / "prometheus-alerts.test.yaml"),
+    ):
+        done = subprocess.run(["promtool", *words], input=text, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_the_rules_and_the_manual_name_the_served_metrics(metrics):
+    served = set(re.findall(r"^failslow_\w+", scrape(metrics), re.M))
+    rules, manual = DEPLOY / "prometheus-alerts.yaml", DEPLOY.parent / "docs/monitoring.md"
+    assert set(re.findall(r"failslow_\w+", rules.read_text())) <= served
+    assert set(re.findall(r"failslow_\w+", manual.read_text())) == served

@@ -1,8 +1,10 @@
 """Let Megatron, which assumes CUDA, run on a CPU. Never applied where a GPU is in use."""
 
+import collections
 import contextlib
 import functools
 import os
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +52,7 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return redirected
 
 
-def _returning(value: Any) -> Callable[..., Any]:
+def returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
 
 
@@ -76,12 +78,12 @@ def redirect_cuda() -> None:
     )
 
     cuda = torch.cuda
-    cuda.current_device = _returning(_CPU)
-    cuda.synchronize = cuda.set_device = cuda.empty_cache = _returning(None)
+    cuda.current_device = returning(_CPU)
+    cuda.synchronize = cuda.set_device = cuda.empty_cache = returning(None)
     cuda.Stream = _Stream
-    cuda.current_stream = cuda.default_stream = _returning(_Stream())
-    cuda.stream = _returning(contextlib.nullcontext())
-    cuda.is_current_stream_capturing = _returning(False)
+    cuda.current_stream = cuda.default_stream = returning(_Stream())
+    cuda.stream = returning(contextlib.nullcontext())
+    cuda.is_current_stream_capturing = returning(False)
     cuda.get_rng_state = lambda *args, **kwargs: torch.get_rng_state()
     cuda.set_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
     cuda.manual_seed = torch.default_generator.manual_seed
@@ -94,3 +96,15 @@ def redirect_cuda() -> None:
     random.logging.getLogger(random.__name__).addFilter(
         lambda record: "CPU RNG state changed" not in record.getMessage()
     )
+
+
+def report_one_device() -> None:
+    """`megatron.training` makes its process groups only if it counts a GPU, and logs its memory."""
+    cuda = torch.cuda
+    cuda.device_count = returning(1)
+    cuda.get_device_properties = returning(types.SimpleNamespace(major=0, minor=0))
+    cuda.memory_stats = lambda *args, **kwargs: collections.defaultdict(int)
+    for name in ("allocated", "reserved"):
+        setattr(cuda, f"memory_{name}", returning(0))
+        setattr(cuda, f"max_memory_{name}", returning(0))
+    cuda.device_memory_used = returning(0)

@@ -47,10 +47,17 @@ def _preload(device: str, script: Sequence[str]) -> Callable[[], object]:
         importlib.import_module("megatron_patches.cpu").redirect_cuda()
     if not script:
         return importlib.import_module("megatron_patches.trainer.loop").train
-    importlib.import_module("megatron_patches.stock").preload(device)
-    if is_module:
-        return lambda: runpy.run_module(script[1], run_name="__main__", alter_sys=True)
-    return lambda: runpy.run_path(script[0], run_name="__main__")
+    stock = importlib.import_module("megatron_patches.stock")
+    stock.preload(device)
+
+    def run_script() -> None:
+        stock.enter_worker()
+        if is_module:
+            runpy.run_module(script[1], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script[0], run_name="__main__")
+
+    return run_script
 
 
 def _work(run: Callable[[], object], environment: dict[str, str], output: int) -> NoReturn:

@@ -11,19 +11,22 @@ from megatron_patches.training_state import TrainingState
 
 def secure_state(
     session: Session,
-    state: TrainingState,
+    state: TrainingState | None,
     progress: dict[str, Any],
     save: Callable[[], str | None],
     step: int,
     finished: bool,
 ) -> Stopped:
-    """`save` writes a durable checkpoint and returns why it could not, the same on all ranks."""
+    """`save` writes a durable checkpoint and returns why it could not, the same on all ranks.
+
+    `state` is None where it cannot be handed over in memory.
+    """
     assignment = session.assignment
     folder = assignment.handover_folder(assignment.launch.generation)
 
     def in_memory() -> bool:
         with session.phase("save"):
-            return hand_over(folder, state, progress)
+            return state is not None and hand_over(folder, state, progress)
 
     if session.stop == Stop.HAND_OVER and not finished and in_memory():
         return Stopped(step=step, state="memory")

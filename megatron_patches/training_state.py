@@ -2,7 +2,6 @@
 
 import itertools
 import random
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ from megatron.core import parallel_state, tensor_parallel
 
 from megatron_patches.model_hooks import blocks
 
-_LAYER = re.compile(r"(?<=decoder\.layers\.)\d+")
+_GROUP_SETTINGS = ("max_lr", "min_lr", "betas", "eps")
 
 
 class Piece(NamedTuple):
@@ -28,9 +27,12 @@ class TrainingState:
         (self._model,) = chunks
         while hasattr(self._model, "module"):
             self._model = self._model.module
-        self._layer_numbers = [
-            layer.layer_number for block in blocks(chunks) for layer in block.layers
-        ]
+        paths = {module: path for path, module in self._model.named_modules()}
+        self._layer_names = {
+            f"{paths[layer]}.": f"{paths[block]}.layers.{layer.layer_number}."
+            for block in blocks(chunks)
+            for layer in block.layers
+        }
         chained = getattr(optimizer, "chained_optimizers", [optimizer])
         self._optimizers = [o for o in chained if getattr(o, "optimizer", None) is not None]
 
@@ -68,13 +70,23 @@ class TrainingState:
         return {
             "optimizer_step": max(steps, default=0),
             "loss_scale": [scaler.state_dict() if scaler else None for scaler in scalers],
+            # A checkpoint's values replace those of the arguments. All stages have the same groups.
+            "group_settings": [
+                [{key: group[key] for key in _GROUP_SETTINGS if key in group} for group in groups]
+                for groups in (optimizer.optimizer.param_groups for optimizer in self._optimizers)
+            ],
             "rng": capture_rng(),
         }
 
     def restore_scalars(self, scalars: dict[str, Any]) -> None:
         step = scalars["optimizer_step"]
-        for optimizer, scale in zip(self._optimizers, scalars["loss_scale"], strict=True):
+        for optimizer, scale, settings in zip(
+            self._optimizers, scalars["loss_scale"], scalars["group_settings"], strict=True
+        ):
             inner = optimizer.optimizer
+            if len(settings) == len(inner.param_groups):
+                for group, values in zip(inner.param_groups, settings, strict=True):
+                    group.update(values)
             # PyTorch counts steps with each parameter; Apex and Transformer Engine, in the group.
             if type(inner).__module__.startswith("torch."):
                 for state in inner.state.values():
@@ -87,7 +99,8 @@ class TrainingState:
         restore_rng(scalars["rng"])
 
     def _name(self, local_name: str) -> str:
-        name = _LAYER.sub(lambda index: str(self._layer_numbers[int(index[0])]), local_name)
+        prefix = next((path for path in self._layer_names if local_name.startswith(path)), "")
+        name = self._layer_names.get(prefix, "") + local_name.removeprefix(prefix)
         return f"{parallel_state.get_tensor_model_parallel_rank()}/{name}"
 
 

@@ -21,14 +21,10 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from failslow.config.settings import TrainerSettings
 from failslow.layout import Layout
+from megatron_patches.stock.arguments import pipeline_layout
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _VOCABULARY_BLOCK = 128
-
-
-def pipeline_layout(layers: Sequence[int]) -> str:
-    """Megatron's notation: `Et*3|t*5L` is the embedding and 3 layers, then 5 and the loss."""
-    return "E" + "|".join(f"t*{count}" for count in layers) + "L"
 
 
 def _precision(settings: TrainerSettings) -> dict[str, Any]:

@@ -37,10 +37,12 @@ def find_source(script: Sequence[str]) -> Path | None:
 
 
 def uses_megatron_training(source: Path | None) -> bool:
+    """A script that only borrows Megatron's utilities has no loop that the hooks know."""
     try:
-        return source is not None and bool(_IMPORTS_MEGATRON_TRAINING.search(source.read_bytes()))
+        text = source.read_bytes() if source else b""
     except OSError:
         return False
+    return bool(_IMPORTS_MEGATRON_TRAINING.search(text) and re.search(rb"\bpretrain\b", text))
 
 
 def argument(script: Sequence[str], option: str) -> str | None:

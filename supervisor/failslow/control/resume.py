@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Sequence
+from pathlib import Path
 
 from failslow.config.job import Job
 from failslow.control.journal import Journal
 from failslow.protocol import NodeStatus, Resume
-from failslow.storage.checkpoints import TRACKER, CheckpointStore
+from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore
 
 
 class NothingToResume(Exception):
@@ -19,6 +20,21 @@ def discard(store: CheckpointStore, step: int, why: str, journal: Journal) -> No
     journal.event("checkpoint_damaged", message, "warning", step=step, reason=why)
 
 
+def _read_tracker(store: CheckpointStore) -> str | None:
+    try:
+        return (store.folder / TRACKER).read_text(errors="replace").strip()
+    except FileNotFoundError:
+        return None
+
+
+def _looks_complete(folder: Path, vouched_for: bool) -> bool:
+    """Megatron touches its tracker only after a save, so even a torn one vouches for that."""
+    if any(folder.glob("mp_rank_*")):
+        return vouched_for
+    # PyTorch's distributed formats write their index last.
+    return (folder / ".metadata").is_file() or (vouched_for and (folder / "metadata.json").exists())
+
+
 def choose(
     job: Job, wanted: Resume, nodes: Sequence[NodeStatus], store: CheckpointStore, journal: Journal
 ) -> Resume:
@@ -26,20 +42,30 @@ def choose(
         return wanted
     if job.kind == "script":
         return Resume()
-    had_checkpoints = bool(store.steps()) or (store.folder / TRACKER).exists()
-    for step in store.steps():
-        # Megatron's own checkpoints have no manifest, and its hooks judge those.
-        if job.kind == "megatron" and store.manifest(step) is None:
-            return Resume()
-        if why := store.damage(step):
+    steps, tracker = store.steps(), _read_tracker(store)
+    had_checkpoints = bool(steps) or tracker is not None
+    if job.kind == "megatron" and tracker == "release":
+        return Resume()
+    if job.kind == "megatron" and tracker and tracker.isdecimal():
+        # As for Megatron, what lies beyond its tracker is unfinished, or was rolled back.
+        steps = [step for step in steps if step <= int(tracker)]
+    for step in steps:
+        if job.kind == "megatron" and not (store.path(step) / MANIFEST).exists():
+            # Megatron wrote this one alone, so it is never moved.
+            if not _looks_complete(store.path(step), vouched_for=tracker is not None):
+                message = f"{store.path(step)} is incomplete, and was left as it is"
+                journal.event("checkpoint_skipped", message, "warning", step=step)
+                continue
+        elif why := store.damage(step):
             discard(store, step, why, journal)
             continue
         with contextlib.suppress(OSError):
             store.track(step)
         return Resume(source="disk", step=step)
     if had_checkpoints:
+        flag = "--save" if job.kind == "megatron" else "--ckpt-dir"
         raise NothingToResume(
             f"No usable checkpoint is left in {store.folder}, and starting again from step 0 "
-            "would overwrite the run. Restore one, or choose another --ckpt-dir"
+            f"would overwrite the run. Restore one, or choose another {flag}"
         )
     return Resume()

@@ -1,0 +1,257 @@
+"""One generation of a stock Megatron job. Most methods stand in for functions of its loop."""
+
+import contextlib
+import gc
+import os
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+from megatron.core.num_microbatches_calculator import get_current_global_batch_size
+from megatron.training import global_vars, training
+
+from failslow.errors import UserError
+from failslow.layout import Layout, Plan
+from failslow.protocol import Facts, Stop, Stopped
+from failslow.worker_protocol import Ready
+from megatron_patches.channel import Channel
+from megatron_patches.handover import take_over
+from megatron_patches.model_hooks import instrument, layers_held
+from megatron_patches.publishing import gather, skip_manager_process
+from megatron_patches.session import Session
+from megatron_patches.stock import release, remedies
+from megatron_patches.stock.arguments import Arguments
+from megatron_patches.stock.balance import Balance
+from megatron_patches.stock.release import FLOPS, Call
+from megatron_patches.stock.saves import Saves
+from megatron_patches.stopping import secure_state
+from megatron_patches.training_state import TrainingState
+
+_LOOP_STATE = (
+    "model",
+    "optimizer",
+    "opt_param_scheduler",
+    "checkpointing_context",
+    "train_data_iterator",
+    "callback_manager",
+)
+
+
+class Run:
+    """Make one once the process groups exist."""
+
+    def __init__(self, channel: Channel, arguments: Arguments) -> None:
+        self._arguments, self._args = arguments, arguments.args
+        self._refusals, self._resume = arguments.refusals, channel.assignment.launch.resume
+        args, self._session = self._args, Session(channel)
+        tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+        self._layout = Layout(tp, pp, dist.get_world_size() // (tp * pp))
+        self._balance = Balance(self._layout, self._refusals)
+        self._split: tuple[int, ...] = ()
+        self._held: tuple[int, ...] = ()
+        self._state: TrainingState | None = None
+        self._state_bytes = self._step = 0
+        self._flops = 0.0
+        self._loop: dict[str, Any] = {}
+        if arguments.describe():
+            self._say("megatron_arguments", f"Megatron's arguments. {arguments.describe()}")
+        if args.save:
+            self._session.catch_stop_signals()
+        if not args.async_save:
+            skip_manager_process()
+        self._saves = (
+            None if "save" in self._refusals else Saves(self._session, arguments, self._plan)
+        )
+        self._keep_start_time()
+
+    def setup_model_and_optimizer(self, call: Call) -> Any:
+        model, optimizer, scheduler = built = call.proceed()
+        self._survey(model)
+        if optimizer is not None and "handover" not in self._refusals:
+            self._state = TrainingState(model, optimizer)
+            # This makes the optimizer's state, so it is also given its count of steps.
+            self._state_bytes = self._state.size()
+            self._state.restore_scalars(self._state.scalars())
+        if self._saves:
+            self._saves.state_bytes = self._state_bytes
+        if self._resume.source == "memory":
+            assert self._state
+            folder = self._session.assignment.handover_folder(self._resume.generation)
+            progress = take_over(folder, self._state)
+            release.restore_counters(progress["counters"])
+            scheduler.load_state_dict(progress["schedule"])
+        counters = release.counters()
+        self._step, self._flops = counters.iteration, getattr(counters, FLOPS)
+        if self._step < (self._arguments.resumes_after or 0):
+            raise UserError(
+                f"Megatron would go on after step {self._step}, though {self._args.save} holds "
+                f"step {self._arguments.resumes_after}. Let the script load from --load."
+            )
+        return built
+
+    def load_checkpoint(self, call: Call) -> Any:
+        return (0, 0) if self._resume.source == "memory" else call.proceed()
+
+    def build_train_valid_test_data_loaders(self, call: Call) -> Any:
+        loader, *others = call.proceed()
+        return (self._balance.adopt(loader), *others)
+
+    def train(self, call: Call) -> Any:
+        session = self._session
+        self._loop = {name: call.arguments[name] for name in _LOOP_STATE if name in call.arguments}
+        self._balance.begin(session.micro_batches)
+        if self._loop["optimizer"] is not None:
+            instrument(session, self._loop["model"], self._loop["optimizer"])
+        self._say("remedies", remedies.describe(self._refusals), bool(self._refusals))
+        session.ready(self._facts(), self._held, self._state_bytes)
+        if session.stop and self._step < release.setting("train_iters"):
+            # A save stops this timer, which the loop would have started.
+            global_vars.get_timers()("interval-time", log_level=0).start()
+            self._stop()
+        try:
+            return call.proceed()
+        except SystemExit as ending:
+            if not ending.code:
+                self._report_end("Megatron's own settings ended the job")
+            raise
+
+    def train_step(self, call: Call) -> Any:
+        session, arguments = self._session, call.arguments
+        self._balance.follow(session.micro_batches)
+        arguments["forward_backward_func"] = self._balance.schedule(
+            arguments["forward_backward_func"]
+        )
+        losses, _, _, should_exit, *_ = result = call.proceed()
+        if should_exit:
+            return result
+        if self._balance.judge_first_step():
+            self._say("remedies", remedies.describe(self._refusals), warning=True)
+            ready = Ready(facts=self._facts(), layers=self._held, state_bytes=self._state_bytes)
+            session.channel.send(ready)
+        self._step, size = arguments["iteration"] + 1, get_current_global_batch_size()
+        loss = losses.get("lm loss", next(iter(losses.values()), None))
+        tokens = size * self._args.seq_length if self._args.seq_length else None
+        session.end_step(self._step, None if loss is None else float(loss), size, tokens)
+        return result
+
+    def evaluate_and_print_results(self, call: Call) -> Any:
+        with self._session.phase("evaluation"):
+            return call.proceed()
+
+    def save_checkpoint(self, call: Call) -> Any:
+        elsewhere = call.arguments.get("non_persistent_ckpt") or self._args.ckpt_convert_format
+        with self._session.phase("save"):
+            if self._saves and not elsewhere:
+                return self._saves.save(call)
+            if self._saves:
+                self._saves.wait()
+            return call.proceed()
+
+    def maybe_finalize_async_save(self, call: Call) -> None:
+        waits = call.arguments.get("blocking") and self._args.async_save
+        with self._session.phase("save") if waits else contextlib.nullcontext():
+            call.proceed()
+        if self._saves:
+            self._saves.poll()
+
+    def checkpoint_and_decide_exit(self, call: Call) -> bool:
+        self._step, self._flops = call.arguments["iteration"], call.arguments[FLOPS]
+        if call.proceed():
+            return True
+        if self._session.stop and self._step < release.setting("train_iters"):
+            self._stop()
+        return False
+
+    def finish(self) -> None:
+        """`pretrain` has returned. The script may have more to do, and exits by itself."""
+        self._report_end("")
+
+    def _report_end(self, own_reason: str) -> None:
+        # At exit, Triton would report what the preloading process froze as pages of leaks.
+        gc.unfreeze()
+        saves, finished = self._saves, self._step >= (release.setting("train_iters") or 0)
+        self._session.report_stopped(
+            Stopped(
+                step=self._step,
+                state="disk" if saves and saves.saved_step == self._step else "nothing",
+                finished=finished or not own_reason,
+                problem=(saves and saves.problem) or "",
+                own_reason=own_reason,
+            )
+        )
+
+    def _stop(self) -> NoReturn:
+        session, model = self._session, self._loop["model"]
+        if self._args.overlap_param_gather and self._state:
+            # The weights are gathered only as the next step needs them.
+            training.force_param_sync(model)
+        training.maybe_finalize_async_save(blocking=True)
+        if session.stop == Stop.SAVE and not (self._saves and self._step):
+            if self._args.save and self._step:
+                self._save()
+            stopped = Stopped(step=self._step)
+        else:
+            progress = {
+                "counters": release.capture_counters(self._step, self._flops),
+                "schedule": self._loop["opt_param_scheduler"].state_dict(),
+            }
+            stopped = secure_state(session, self._state, progress, self._save, self._step, False)
+        if writer := global_vars.get_tensorboard_writer():
+            writer.flush()
+        if wandb := global_vars.get_wandb_writer():
+            wandb.finish()
+        session.leave(stopped)
+
+    def _save(self) -> str | None:
+        if self._args.save:
+            training.save_checkpoint_and_time(self._step, **self._loop, **{FLOPS: self._flops})
+            training.maybe_finalize_async_save(blocking=True)
+        return self._saves.problem if self._saves else self._refusals["save"]
+
+    def _survey(self, model: list[Any]) -> None:
+        """Learn the split from the layers that the script has really built."""
+        self._held = layers_held(model)
+        held = gather(self._held)
+        stages = [held[self._layout.rank_at(stage, 0)] for stage in range(self._layout.pp)]
+        in_order = [layer for stage in stages for layer in stage]
+        if in_order != list(range(self._args.num_layers or 0)):
+            why = "its stages do not hold one stack of Megatron's transformer layers in order"
+            remedies.refuse(self._refusals, ["repartition"], why)
+            if self._layout.pp > 1:
+                remedies.refuse(self._refusals, ["handover"], why)
+            remedies.conclude(self._refusals)
+        elif all(stages):
+            self._split = tuple(map(len, stages))
+        if self._arguments.layers not in ((), self._split):
+            raise RuntimeError(
+                f"The script built layers {list(self._split)} when asked for "
+                f"{list(self._arguments.layers)}: it ignores --pipeline-model-parallel-layout"
+            )
+
+    def _plan(self) -> Plan:
+        return Plan(self._split, self._balance.shares)
+
+    def _facts(self) -> Facts:
+        return Facts(
+            layout=self._layout,
+            plan=self._plan(),
+            step=self._step,
+            total_steps=release.setting("train_iters"),
+            global_batch_size=release.setting("global_batch_size"),
+            micro_batch_size=release.setting("micro_batch_size"),
+            refusals=dict(self._refusals),
+            resumes=self._saves is not None,
+        )
+
+    def _say(self, event: str, message: str, warning: bool = False) -> None:
+        if dist.get_rank() == 0:
+            print(f"failslow: {message}", flush=True)
+            self._session.notice(event, message, warning)
+
+    def _keep_start_time(self) -> None:
+        """--exit-duration-in-mins counts from the job's start, and not from each restart."""
+        mark = self._session.assignment.memory_folder / "megatron-started"
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(FileExistsError):
+                mark.touch(exist_ok=False)
+                os.utime(mark, (training._TRAIN_START_TIME,) * 2)
+            training._TRAIN_START_TIME = min(training._TRAIN_START_TIME, mark.stat().st_mtime)

@@ -1,0 +1,83 @@
+"""A user's own script around Megatron's pretrain(), for both of its signatures.
+
+It knows nothing of failslow. It writes the samples of every micro-batch that it trains on to
+`samples-RANK.txt`, beside the number of samples that earlier steps consumed.
+"""
+
+import functools
+import inspect
+import os
+
+import torch
+from megatron.core import parallel_state
+from megatron.core.enums import ModelType
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.training import arguments, get_args, global_vars, pretrain
+
+VOCABULARY = 128
+
+
+class Counting(torch.utils.data.Dataset):
+    """Sequences that count in strides, of which a varying part is masked."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        length = get_args().seq_length
+        text = (index * 37 + torch.arange(length + 1) * (1 + index % 3)) % VOCABULARY
+        mask = (torch.arange(length) >= index % 5).float()
+        return {"index": index, "tokens": text[:-1], "labels": text[1:], "mask": mask}
+
+
+def build_datasets(sizes):
+    return [Counting(max(size, 64)) for size in sizes]
+
+
+def build_model(pre_process=True, post_process=True, config=None, **_):
+    args = get_args()
+    return GPTModel(
+        config=config or arguments.core_transformer_config_from_args(args),
+        transformer_layer_spec=get_gpt_layer_local_spec(),
+        vocab_size=VOCABULARY,
+        max_sequence_length=args.seq_length,
+        pre_process=pre_process,
+        post_process=post_process,
+        share_embeddings_and_output_weights=True,
+    )
+
+
+def masked_loss(mask, losses):
+    total, tokens = (losses.float() * mask).sum(), mask.sum()
+    report = torch.stack([total.detach(), tokens])
+    if os.environ.get("REDUCE_IN_LOSS"):
+        torch.distributed.all_reduce(report, group=parallel_state.get_data_parallel_group())
+    return total, tokens.int(), {"lm loss": report}
+
+
+def forward_step(batches, model):
+    batch = next(batches)
+    if model.training and parallel_state.is_pipeline_last_stage():
+        counters = getattr(global_vars, "get_train_state", get_args)()
+        with open(f"samples-{torch.distributed.get_rank()}.txt", "a") as log:
+            print(counters.consumed_train_samples, *batch["index"].tolist(), file=log)
+    positions = torch.arange(batch["tokens"].shape[1]).expand_as(batch["tokens"])
+    output = model(batch["tokens"], positions, None, labels=batch["labels"])
+    return output, functools.partial(masked_loss, batch["mask"])
+
+
+if __name__ == "__main__":
+    build_datasets.is_distributed = True
+    kind = ModelType.encoder_or_decoder
+    if "cfg_container" in inspect.signature(pretrain).parameters:
+        from megatron.training.argument_utils import pretrain_cfg_container_from_args
+
+        config = pretrain_cfg_container_from_args(arguments.parse_and_validate_args())
+        global_vars.set_run_config(config)
+        pretrain(config, build_datasets, kind, forward_step, model_provider=build_model)
+    else:
+        pretrain(build_datasets, build_model, kind, forward_step)

@@ -5,7 +5,7 @@ import pytest
 
 from failslow.layout import Layout, Plan
 from failslow.measure import Episode, Step, rank_rows
-from failslow.report import charts, timeline
+from failslow.report import charts, heat, timeline
 from failslow.report.slowness import rank_slowness
 from failslow.report.story import read_story
 from tests.report.runs import MadeUpRun, eventful
@@ -43,6 +43,11 @@ def test_merged_rows_give_the_same_account(tmp_path, monkeypatch):
     assert seconds(story) == pytest.approx(seconds(exact), abs=0.5)
 
 
+def test_a_short_slowdown_in_a_long_run_keeps_its_gain(tmp_path, monkeypatch):
+    monkeypatch.setattr(heat, "COLUMNS", 4)
+    assert read_story(eventful(tmp_path)).won_ms == pytest.approx(24_000, abs=1)
+
+
 def test_a_drill_blames_no_host(tmp_path):
     story = read_story(eventful(tmp_path, drill=True))
     assert seconds(story)["drill"] == 18 and "compute" not in seconds(story)
@@ -64,6 +69,22 @@ def test_slowness_stays_with_its_device_when_ranks_move(tmp_path):
     assert [(s.ranks, s.hosts) for s in story.slowdowns] == [([0], ["gpu-000"])]
     assert np.allclose(story.heat[0, 30:], 3) and np.allclose(story.heat[1:], 1)
     assert story.won_ms == pytest.approx(10 * 500 - 1000, abs=1)
+
+
+def test_a_slowdown_that_no_event_tells_is_blamed_on_the_host_of_its_time(tmp_path):
+    with MadeUpRun(tmp_path) as run:
+        run.start(1)
+        run.steps(40, 1000)
+        run.slow = {3: 3}
+        run.steps(30, 2000)
+        run.event("node_replaced", node=1, host="spare")
+        run.slow, run.hosts[1] = {}, "spare"
+        run.start(5)
+        run.steps(40, 1000)
+    story = read_story(tmp_path)
+    assert [(suspect.name, suspect.ranks) for suspect in story.suspects] == [("gpu-001", [3])]
+    assert [(change.before_ms, change.after_ms) for change in story.changes] == [(2000, 1000)]
+    assert story.won_ms is None
 
 
 def test_nothing_is_won_once_the_fault_has_gone(tmp_path):

@@ -163,12 +163,11 @@ def _paths(ratios: np.ndarray) -> dict[str, str]:
 
 def heat_bands(story: Story, noun: str) -> list[Band]:
     """A band shows its slowest device, and in a large job the slowest have bands of their own."""
-    heat, run = story.heat, story.records.run
+    heat = story.heat
     hosts = {s: host for each in story.slowdowns for s, (_, host) in each.culprits.items()}
 
     def single(slot: int, pinned: bool) -> Band:
-        node = slot // run.nproc_per_node if run.nproc_per_node else len(run.hosts)
-        host = hosts.get(slot) or (run.hosts[node] if node < len(run.hosts) else "")
+        host = hosts.get(slot) or story.records.host_of(slot, math.inf)
         return Band(f"{noun} {slot}", host, pinned, _paths(heat[slot]))
 
     if len(heat) <= _MOST_BANDS:

@@ -50,11 +50,9 @@ class Event(BaseModel, allow_inf_nan=False):
     """The hosts that it concerns; in the file, a generation's hosts."""
     ranks: tuple[Count, ...] = ()
     slots: tuple[Count, ...] = ()
-    nodes: tuple[Count, ...] = ()
     placement: tuple[Count, ...] = ()
     detected_step: Count | None = None
     cause: Text = ""
-    action: Text = ""
     by: Text = ""
     command: Text = ""
     log: Text = ""
@@ -67,7 +65,6 @@ class Event(BaseModel, allow_inf_nan=False):
 
 
 class _Trainer(BaseModel):
-    iter: Count | None = None
     pace_ms: float = 0
 
 
@@ -82,7 +79,6 @@ class Run(BaseModel):
     nproc_per_node: Count = 0
     hosts: tuple[Text, ...] = ()
     device: Text = ""
-    script: tuple[Text, ...] = ()
     trainer: _Trainer | None = None
     settings: _Settings = _Settings()
     versions: dict[Text, Text] = {}
@@ -102,10 +98,18 @@ class Records:
     events: list[Event] = field(default_factory=list)
     counts: Counter[str] = field(default_factory=Counter)
     spans: dict[int, Span] = field(default_factory=dict)
+    hosts: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    """By node, from each generation that changed them."""
     notes: list[str] = field(default_factory=list)
 
     def of(self, *kinds: str) -> list[Event]:
         return [event for event in self.events if event.event in kinds]
+
+    def host_of(self, slot: int, generation: float) -> str:
+        """Empty if it is not known."""
+        since = max((first for first in self.hosts if first <= generation), default=0)
+        hosts, per_node = self.hosts.get(since, self.run.hosts), self.run.nproc_per_node
+        return hosts[slot // per_node] if slot < len(hosts) * per_node else ""
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -157,8 +161,8 @@ def _note_missing_nodes(folder: Path, records: Records) -> None:
 def _read_events(folder: Path, records: Records) -> None:
     first: list[tuple[int, Event]] = []
     last: dict[str, deque[tuple[int, Event]]] = defaultdict(lambda: deque(maxlen=_KEPT_EVENTS))
-    hosts, plan, generation = records.run.hosts, Plan(), 0
-    per_node, garbled = records.run.nproc_per_node, 0
+    hosts: tuple[str, ...] = ()
+    plan, generation, garbled = Plan(), 0, 0
     for number, line in _lines(folder / "events.jsonl"):
         try:
             event = Event.model_validate(json.loads(line))
@@ -167,12 +171,12 @@ def _read_events(folder: Path, records: Records) -> None:
             garbled += 1
             continue
         if event.event == "generation_started":
-            hosts, plan = event.hosts or hosts, Plan(placement=event.placement)
-            generation = event.generation
+            plan, generation = Plan(placement=event.placement), event.generation
+            if event.hosts and event.hosts != hosts:
+                hosts = records.hosts[generation] = event.hosts
         placed = all(rank < len(plan.placement) for rank in event.ranks)
         slots = event.slots or (tuple(map(plan.slot_of, event.ranks)) if placed else event.ranks)
-        nodes = [slot // per_node for slot in slots] if per_node else []
-        event.hosts = tuple(hosts[n] if n < len(hosts) else "" for n in nodes or event.nodes)
+        event.hosts = tuple(records.host_of(slot, generation) for slot in slots)
         event.generation, event.slots, event.placement = generation, slots, ()
         known = event.event in records.counts or len(records.counts) < _MOST_KINDS
         kind = event.event if known else "other"

@@ -58,7 +58,7 @@ class Slowdown:
 
     @property
     def ranks(self) -> list[int]:
-        return sorted({rank for rank, _ in self.culprits.values()}) or list(self.episode.ranks)
+        return sorted({rank for rank, _ in self.culprits.values()})
 
     @property
     def hosts(self) -> list[str]:
@@ -97,7 +97,9 @@ def find_changes(
     return changes
 
 
-def place(episodes: list[Episode], rows: np.ndarray, records: Records) -> list[Slowdown]:
+def place(
+    episodes: list[Episode], rows: np.ndarray, stretches: list[Stretch], records: Records
+) -> list[Slowdown]:
     told: dict[int | None, list[Event]] = defaultdict(list)
     for event in records.of("slowdown_detected", "slowdown_ended"):
         told[event.step if event.detected_step is None else event.detected_step].append(event)
@@ -114,6 +116,12 @@ def place(episodes: list[Episode], rows: np.ndarray, records: Records) -> list[S
                 hosts = itertools.chain(event.hosts, itertools.repeat(""))
                 for slot, rank, host in zip(event.slots, event.ranks, hosts, strict=False):
                     slowdown.culprits.setdefault(slot, (rank, host))
+        if not slowdown.culprits:
+            stretch = stretches[int(rows["stretch"][stop - 1])]
+            for rank in episode.ranks:
+                placed = 0 <= rank < len(stretch.plan.placement)
+                slot = stretch.plan.slot_of(rank) if placed else abs(rank)
+                slowdown.culprits[slot] = (rank, records.host_of(slot, stretch.generation))
         slowdowns.append(slowdown)
     return sorted(slowdowns, key=lambda slowdown: slowdown.start)
 
@@ -128,7 +136,7 @@ def attach(
     """Give each slowdown its drill, its changes and its advice. A change has one slowdown."""
     for slowdown in slowdowns:
         drilled = [d.slots for d in drills if d.start < slowdown.stop and slowdown.start < d.stop]
-        slots = set(slowdown.culprits or slowdown.ranks)
+        slots = set(slowdown.culprits)
         slowdown.drill = bool(drilled) and slots <= frozenset().union(*drilled)
         slowdown.drill &= slowdown.episode.cause in ("compute", "link", "unknown")
 

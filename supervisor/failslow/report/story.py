@@ -17,6 +17,8 @@ from failslow.report.records import Records, read_records
 from failslow.report.slowdowns import Change, Drill, Slowdown
 from failslow.report.timeline import Stretch, Timeline
 
+_FEWEST_COLUMNS = 3
+
 
 @dataclass(frozen=True)
 class Suspect:
@@ -88,7 +90,7 @@ def read_story(path: str | Path) -> Story:
     except OSError as error:
         raise unreadable(error, path) from None
     rows, ratios = timeline.rows(), heat.ratios(timeline.length)
-    found = slowdowns.place(analysis.episodes, rows, records)
+    found = slowdowns.place(analysis.episodes, rows, timeline.stretches, records)
     drills = slowdowns.find_drills(rows, records)
     pauses_ms = goodput.pauses_ms(rows, records)
     changes = slowdowns.find_changes(rows, timeline.stretches, records, pauses_ms)
@@ -121,7 +123,9 @@ def _count_gains(found: list[Slowdown], rows: np.ndarray, heat: np.ndarray, widt
     columns = (rows["position"] // width).astype(int)
     for slowdown, limit in zip(handled, limits, strict=False):
         slots = [slot for slot in slowdown.culprits if slot < len(heat)]
-        slowness = np.fmax.reduce(heat[slots])[columns] if slots else None
+        # Columns that are wide against the slowdown would blur its start and its end.
+        sharp = columns[slowdown.changes[0].row] - columns[slowdown.start] >= _FEWEST_COLUMNS
+        slowness = np.fmax.reduce(heat[slots])[columns] if slots and sharp else None
         slowdown.won_ms = slowdowns.won_back_ms(slowdown, rows, slowness, limit)
 
 
@@ -129,8 +133,7 @@ def _suspects(found: list[Slowdown], records: Records) -> list[Suspect]:
     blamed: dict[str, dict[int, Slowdown]] = defaultdict(dict)
     ranks: dict[str, set[int]] = defaultdict(set)
     for slowdown in found:
-        culprits = list(slowdown.culprits.values()) or [(rank, "") for rank in slowdown.ranks]
-        for rank, host in () if slowdown.drill else culprits:
+        for rank, host in () if slowdown.drill else slowdown.culprits.values():
             name = host or f"The host of rank {rank}"
             blamed[name][id(slowdown)] = slowdown
             ranks[name].add(rank)

@@ -26,6 +26,7 @@ _FSDP = "torch.distributed.fsdp"
 
 
 def attach(recorder: Recorder) -> None:
+    _wrap(torch.optim.Optimizer, "__init__", None, lambda *_: recorder.optimizer_made())
     register_optimizer_step_pre_hook(recorder.optimizer_begins)
     register_optimizer_step_post_hook(recorder.optimizer_ends)
     _wrap(

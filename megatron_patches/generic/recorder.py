@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from failslow.protocol import Phase
-from failslow.worker_protocol import PhaseChange, StepReport
+from failslow.worker_protocol import Hello, PhaseChange, StepReport
 from megatron_patches import gloo_probe
 from megatron_patches.channel import Channel
 from megatron_patches.stopwatch import Span, Stopwatch
@@ -69,6 +70,13 @@ class Recorder:
     def on_device(self) -> contextlib.AbstractContextManager[object]:
         """A script need not select its GPU, and an event on another would take memory there."""
         return torch.cuda.device(self._gpu) if self._gpu else contextlib.nullcontext()
+
+    def promise_steps(self) -> None:
+        self.channel.send(Hello(rank=self.channel.rank, pid=os.getpid(), reports_steps=True))
+
+    @_hook
+    def optimizer_made(self) -> None:
+        self.promise_steps()
 
     @_hook
     def forward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

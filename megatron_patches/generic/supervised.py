@@ -53,6 +53,7 @@ def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[api.
         raise UserError("api.training() was called twice. Put all training inside one block.")
     session = Session(recorder.channel)
     recorder.automatic, recorder.stopwatch = False, session.stopwatch
+    recorder.promise_steps()
     refusals = dict.fromkeys(_NEEDS_MEGATRON, "this is not a Megatron job")
     if not resumes:
         refusals |= dict.fromkeys(_NEEDS_RESUMING, "the script does not say that it resumes")

@@ -60,5 +60,7 @@ def training(
     # A worker's subprocesses inherit its environment, but are not supervised ranks.
     if os.environ.get("FAILSLOW_WORKER_PID") != str(os.getpid()):
         return contextlib.nullcontext(Run(step))
+    # First, as this is what attaches the hooks.
+    importlib.import_module("torch")
     supervised = importlib.import_module("megatron_patches.generic.supervised")
     return supervised.training(step, total_steps, resumes)

@@ -52,6 +52,8 @@ class Hello(Message):
     kind: Literal["hello"] = "hello"
     rank: int
     pid: int
+    reports_steps: bool = False
+    """Said in a second hello, by a script whose steps need not be inferred from its calls."""
 
 
 class Ready(Message):

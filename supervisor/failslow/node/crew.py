@@ -122,7 +122,9 @@ class Crew:
         """Call once a heartbeat."""
         if self.alive:
             hookless = self._assignment.job.kind == "script" or not self._resumes()
-            calls = self.telemetry.poll(infer_steps=hookless)
+            # The micro-batches of a long first step would be taken for steps.
+            promised = any(line.reports_steps for line in self._lines)
+            calls = self.telemetry.poll(infer_steps=hookless and not promised)
             self._calls = calls if hookless else 0
             idle = self._activity_at_beat == self._reports + self._calls
             self._activity_at_beat = self._reports + self._calls

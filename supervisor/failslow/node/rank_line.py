@@ -44,7 +44,7 @@ class RankLine:
         self.open = True
         self.rank = self.pid = -1
         self.phase: Phase = "startup"
-        self.stepped = False
+        self.stepped = self.reports_steps = False
         self.ready: Ready | None = None
         self.stopped: Stopped | None = None
         self.crash: Crash | None = None
@@ -95,6 +95,7 @@ class RankLine:
                 self.phase = "startup" if starting else report.phase
             case Hello():
                 self.rank, self.pid = report.rank, report.pid
+                self.reports_steps = report.reports_steps
             case Ready():
                 self.ready = report
             case Stopped():

@@ -41,7 +41,10 @@ def read_cluster(
             readings[name] = Reading(given[name], flag(name))
             continue
         found = {v: environ[v] for v in variables if environ.get(v, "auto") not in _ALL_DEVICES}
-        found = _drop_process_count({v: value for v, value in found.items() if value}, environ)
+        found = {v: value for v, value in found.items() if value}
+        if name == "nnodes":
+            found = {v: _fixed_size(v, value) for v, value in found.items()}
+            found = _drop_process_count(found, environ)
         if len(set(found.values())) > 1:
             listed = " and ".join(f"{variable}={value}" for variable, value in found.items())
             raise UserError(
@@ -58,6 +61,17 @@ def read_cluster(
     return readings
 
 
+def _fixed_size(variable: str, value: str) -> str:
+    """torchrun's form MIN:MAX, which a PyTorchJob with an elasticPolicy sets."""
+    least, colon, most = value.partition(":")
+    if colon and least != most:
+        raise UserError(
+            f"{variable}={value} asks for an elastic job, but the number of nodes must be fixed. "
+            "Remove the elasticPolicy, or give --nnodes."
+        )
+    return least
+
+
 def _drop_process_count(found: dict[str, str], environ: Mapping[str, str]) -> dict[str, str]:
     nodes, each = found.get("PET_NNODES", ""), environ.get("PET_NPROC_PER_NODE", "")
     if nodes.isdecimal() and each.isdecimal():
@@ -67,6 +81,11 @@ def _drop_process_count(found: dict[str, str], environ: Mapping[str, str]) -> di
 
 
 def _from_slurm(name: str, environ: Mapping[str, str]) -> Reading | None:
+    if name == "node_rank" and environ.get("SLURM_LOCALID", "0") != "0":
+        raise UserError(
+            "Slurm started several tasks on this node, but failslow-run starts the ranks itself. "
+            "Use --ntasks-per-node=1."
+        )
     # A step started by srun may use fewer nodes than its job has.
     variables = {
         "nnodes": ("SLURM_STEP_NUM_NODES", "SLURM_JOB_NUM_NODES", "SLURM_NNODES"),

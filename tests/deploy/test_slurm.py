@@ -1,0 +1,107 @@
+"""The batch script, under a real Slurm of three nodes, in a private network namespace."""
+
+import contextlib
+import re
+import subprocess
+
+import pytest
+
+from failslow.config.settings import Settings
+from tests.deploy.support import ROOT, running
+from tests.harness import BIN, TINY, clean_environment, free_port, read_lines, wait_until
+
+SCRIPT = ROOT / "deploy/slurm.sbatch"
+# Every node has this machine's host name, so the one named after it is the one to be excluded.
+SLOW_NODE = "first"
+NODES = (SLOW_NODE, "second", "third")
+# Slurm runs without authentication, so it gets its own network. It needs a second address there.
+ISOLATE = (
+    *("unshare", "--net", "--uts", "sh", "-ec"),
+    "hostname first; ip link set lo up; ip address add 127.0.0.2 dev lo; echo; exec sleep 3600",
+)
+
+
+def test_the_script_passes_shellcheck_and_warns_before_the_grace():
+    subprocess.run(["shellcheck", SCRIPT], check=True)
+    assert (
+        int(re.search(r"#SBATCH --signal=B:USR1@(\d+)", SCRIPT.read_text())[1]) > Settings().grace
+    )
+
+
+def configuration(folder):
+    nodes = (f"NodeName={name} NodeAddr=127.0.0.1 Port={free_port()} CPUs=1" for name in NODES)
+    return "\n".join(
+        [
+            *("ClusterName=test", "SlurmctldHost=first(127.0.0.1)"),
+            *(f"SlurmctldPort={free_port()}", "SlurmUser=root"),
+            *("AuthType=auth/none", "CredType=cred/none", "AuthInfo=cred_expire=5"),
+            *("ProctrackType=proctrack/linuxproc", "TaskPlugin=task/none", "MpiDefault=none"),
+            *("SlurmdParameters=config_overrides", "SchedulerParameters=sched_interval=1"),
+            *(f"StateSaveLocation={folder}", f"SlurmctldPidFile={folder}/controller.pid"),
+            *(f"SlurmdSpoolDir={folder}/%n", f"SlurmdPidFile={folder}/%n.pid"),
+            *nodes,
+            "PartitionName=all Nodes=ALL Default=YES State=UP\n",
+        ]
+    )
+
+
+@pytest.fixture
+def slurm(tmp_path_factory):
+    """Runs a command against a private cluster."""
+    folder = tmp_path_factory.mktemp("slurm")
+    (folder / "slurm.conf").write_text(configuration(folder))
+    env = clean_environment(SLURM_CONF=str(folder / "slurm.conf"), FAILSLOW_REDIS_PASSWORD="secret")
+    env["PATH"] += ":/usr/sbin"
+
+    with contextlib.ExitStack() as stack:
+        holder = stack.enter_context(running(ISOLATE, stdout=subprocess.PIPE))
+        assert holder.stdout.readline(), "Slurm's daemons and their namespace need root"
+        inside = ("nsenter", f"--target={holder.pid}", "--net", "--uts")
+
+        def ask(*words, cwd=folder):
+            words = list(map(str, (*inside, *words)))
+            done = subprocess.run(words, env=env, cwd=cwd, stdout=subprocess.PIPE, text=True)
+            return done.stdout.strip()
+
+        stack.enter_context(running([*inside, "slurmctld", "-D"], env=env))
+        for name in NODES:
+            (folder / name).mkdir()
+            stack.enter_context(running([*inside, "slurmd", "-D", "-N", name], env=env))
+        wait_until(lambda: ask("sinfo", "-h", "-t", "idle", "-o", "%D") == "3", "the nodes", 60)
+        yield ask
+        # Steps detach from slurmd, so only Slurm can end them.
+        ask("scancel", "--partition=all")
+        wait_until(lambda: not ask("squeue", "-h"), "the job to end")
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_the_job_is_requeued_after_a_warning_and_a_drain_but_not_a_cancel(slurm, tmp_path):
+    logdir, output = tmp_path / "my logs", tmp_path / "output.txt"
+    flags = (*TINY, "--iter", 10**6, "--tp", 1, "--pp", 2, "--logdir", logdir, "--allow-requeue")
+    flags += ("--master-addr", "127.0.0.1")
+    submit = ("sbatch", "--parsable", "--nodes=2", f"--output={output}", SCRIPT)
+    job = slurm(*submit, *flags, cwd=tmp_path)
+
+    def runs():
+        files = sorted(logdir.glob("log_*_rank0/steps.jsonl"))
+        return [steps for path in files if (steps := [s["step"] for s in read_lines(path)])]
+
+    def await_run(count):
+        try:
+            wait_until(lambda: len(runs()) == count, f"run {count}", 240)
+        except AssertionError as error:
+            raise AssertionError(output.read_text() + slurm("scontrol", "show", "job")) from error
+        return slurm("scontrol", "show", "hostnames", slurm("squeue", "-h", "-o", "%N")).split()
+
+    assert SLOW_NODE in await_run(1)
+    slurm("scancel", "--batch", "--signal=USR1", job)
+    assert SLOW_NODE in await_run(2)
+    slurm(BIN / "failslow", "drain", 1, "--logdir", logdir)
+    assert await_run(3) == ["second", "third"]
+    slurm("scancel", job)
+    wait_until(lambda: not slurm("squeue", "-h"), "the job to end")
+
+    assert re.findall(r"exited with (\d+): requeueing", output.read_text()) == ["138", "75"]
+    steps = [step for run in runs() for step in run]
+    assert steps == list(range(1, len(steps) + 1))

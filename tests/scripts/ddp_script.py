@@ -1,4 +1,4 @@
-"""A DDP script that knows nothing of failslow. Files in its working folder make rank 1 misbehave."""
+"""A DDP script that knows nothing of failslow. Files in its folder make rank 1 misbehave."""
 
 import json
 import os

@@ -105,7 +105,8 @@ def test_a_hang_inside_ddp_names_the_rank_that_never_came(supervisor, fault, opt
 @slow
 def test_without_a_hang_timeout_a_hang_gets_only_a_warning(supervisor):
     job = supervisor(*TWO_RANKS, "--", SCRIPT)
-    wait_for_steps(job, 3)
+    # Enough for the supervisor to have learnt how long a step takes.
+    wait_for_steps(job, 60)
     pid = job.worker_pid(1)
     (job.folder / "hang").touch()
     job.wait_for_event("hang_suspected")
@@ -138,6 +139,38 @@ def test_a_signal_reaches_the_scripts_own_handler(supervisor, launcher):
     assert {path.name for path in job.folder.glob("signal*")} == {"signal0", "signal1"}
     assert "could not be saved" not in job.console()
     assert not (job.folder / "merged").exists()
+
+
+HAND_WRITTEN = """
+import pathlib, sys, time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+weight = torch.ones(4096, requires_grad=True)
+optimizer = torch.optim.SGD([weight], lr=0.1) if sys.argv[1] == "accumulate" else None
+while True:
+    for _ in range(100 if optimizer else 1):
+        time.sleep(0.25 if dist.get_rank() and pathlib.Path("slow").exists() else 0.06)
+        weight.sum().backward()
+        dist.all_reduce(weight.grad.clone())
+    if optimizer:
+        optimizer.step()
+"""
+
+
+@slow
+def test_without_an_optimizer_steps_are_inferred_and_the_slow_rank_is_named(supervisor, tmp_path):
+    (tmp_path / "script.py").write_text(HAND_WRITTEN)
+    job = supervisor(*TWO_RANKS, "--", tmp_path / "script.py", "by_hand")
+    wait_for_steps(job, 30)
+    (job.folder / "slow").touch()
+    job.wait_for(lambda: [1] in named_ranks(job), "rank 1 to be named")
+
+
+@slow
+def test_the_micro_batches_of_a_long_first_step_are_not_steps(supervisor, tmp_path):
+    (tmp_path / "script.py").write_text(HAND_WRITTEN)
+    job = supervisor(*TWO_RANKS, "--", tmp_path / "script.py", "accumulate")
+    wait_for_steps(job, 1)
+    assert job.steps()[0]["time_ms"] > 100 * 60
 
 
 def test_a_failed_success_command_shows_in_the_exit_code(supervisor, tmp_path):

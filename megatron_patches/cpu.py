@@ -4,9 +4,10 @@ import collections
 import contextlib
 import functools
 import os
+import sys
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -61,6 +62,9 @@ def redirect_cuda() -> None:
     """Call before Megatron is imported."""
     # Megatron's fused functions would otherwise be compiled, for minutes, in every generation.
     os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    # Megatron prefers these wherever they are installed, and their kernels need a GPU.
+    for package in ("apex", "amp_C", "transformer_engine"):
+        cast(Any, sys.modules).setdefault(package, None)
     # Dynamo lists torch's own factories at import, so it must see them unwrapped.
     import torch._dynamo
 

@@ -7,6 +7,7 @@ from failslow.config.job import Job
 from failslow.control.journal import Journal
 from failslow.control.record import Record, Stage
 from failslow.control.requests import Request
+from failslow.control.windows import TimingWindows
 from failslow.detect.advice import advise, describe
 from failslow.detect.detector import Detector
 from failslow.detect.hardware import judge, preflight_test
@@ -14,10 +15,6 @@ from failslow.layout import Layout, Plan
 from failslow.measure import Episode, HardwareResult, HardwareTest, Step
 from failslow.plan.policy import Decision, Options, Policy
 from failslow.protocol import Timings
-
-# GPU timing is on for a few steps now and then, and more often while a slowdown is open.
-_WINDOW_STEPS, _WINDOW_PERIOD, _WINDOW_PERIOD_WHEN_SLOW = 6, 200, 20
-_FIRST_WINDOW_STEP = 3
 
 
 def command_for(decision: Decision, plan: Plan) -> str:
@@ -45,7 +42,8 @@ class Analyst:
         self._held = False
         self._decision: Decision | None = None
         self._timings: dict[int, Timings] = {}
-        self._preflight_id = self._steps = self._since_window = 0
+        self._windows = TimingWindows()
+        self._preflight_id = 0
         self.advice = ""
         """The latest plan, while a slowdown is open."""
         if job.settings.preflight and not record.generation:
@@ -59,13 +57,16 @@ class Analyst:
         facts = self._record.facts
         if not self._detector or not self._policy:
             layout: Layout = facts.layout if facts else self._job.layout
-            self._detector = Detector(layout, can_test=bool(facts and "test" not in facts.refusals))
+            can_test = bool(facts and "test" not in facts.refusals)
+            self._detector = Detector(layout, can_test, ranks_per_node=self._job.nproc_per_node)
             act = self._job.settings.mitigate == "auto"
             self._policy = Policy(layout, self._job.nproc_per_node, act)
         self._report(self._detector.observe(step), step.step)
         if self._record.stage == Stage.RUNNING and (test := self._detector.take_test()):
             self._ask_for(test)
-        self._time_devices()
+        if self._job.settings.device_timing:
+            in_window = self._windows.advance(step.time_ms, slow=bool(self.episodes))
+            self._record.instruct(device_timing=in_window or step.step < self._record.timed_until)
         if self._job.settings.mitigate == "off":
             return
         if self._record.held != self._held:
@@ -143,17 +144,6 @@ class Analyst:
         test_id = self._record.order.directives.test_id + 1
         self._record.direct(test_id=test_id, test=test)
         return test_id
-
-    def _time_devices(self) -> None:
-        if not self._job.settings.device_timing:
-            return
-        self._steps += 1
-        self._since_window += 1
-        period = _WINDOW_PERIOD_WHEN_SLOW if self.episodes else _WINDOW_PERIOD
-        if self._steps == _FIRST_WINDOW_STEP or self._since_window >= period:
-            self._since_window = 0
-        on = self._steps >= _FIRST_WINDOW_STEP and self._since_window < _WINDOW_STEPS
-        self._record.instruct(device_timing=on)
 
     def _report(self, episodes: list[Episode], step: int) -> None:
         for episode in episodes:

@@ -117,7 +117,7 @@ class Controller:
             self._hear(report)
         for request in requests:
             self._dispatcher.submit(request, now)
-        if record.stage != Stage.ENDED:
+        if record.stage not in (Stage.FINISHING, Stage.ENDED):
             for request in self._desk.take(self._job.layout.pp):
                 self._dispatcher.submit(request, now)
         self._lifecycle.tick(now)

@@ -92,6 +92,10 @@ class Desk:
                 code = keys.RESTART_ON_DISK if request.disk else keys.RESTART_IN_MEMORY
                 self._client.set(keys.TERMINATE_CTL, code, ex=_SEEN_SECONDS)
 
+    def _read(self, key: str) -> str | None:
+        """Unlike GET, MGET takes a key of another type for a missing one."""
+        return _text(self._client.mget(key)[0])
+
     def _layer_keys(self) -> list[str]:
         prefixes = (keys.LAYERS_PREFIX, keys.OFFSET_PREFIX)
         found = (self._client.keys(f"{prefix}*") for prefix in prefixes)
@@ -145,9 +149,7 @@ class Desk:
         split = _split_keys(layers)
 
         def write(pipe: Any, new: list[str]) -> None:
-            if keys.TERMINATE_CTL in new and not _means_nothing(
-                self._client.get(keys.TERMINATE_CTL)
-            ):
+            if keys.TERMINATE_CTL in new and self._read(keys.TERMINATE_CTL) != keys.NO_REQUEST:
                 return
             pipe.set(keys.TERMINATE_CTL, keys.NO_REQUEST, ex=_SEEN_SECONDS)
             half_typed = any(name != keys.TERMINATE_CTL for name in new)
@@ -163,7 +165,7 @@ class Desk:
             version = str(int(version) + 1) if version.isdecimal() else "1"
 
         def write(pipe: Any, new: list[str]) -> None:
-            current = _text(self._client.get(keys.DP_VERSION))
+            current = self._read(keys.DP_VERSION)
             if keys.BATCH_DISTRIBUTION not in new and current in (None, self._version):
                 pipe.set(keys.BATCH_DISTRIBUTION, json.dumps(counts), ex=_SEEN_SECONDS)
                 pipe.set(keys.DP_VERSION, version, ex=_SEEN_SECONDS)
@@ -171,10 +173,6 @@ class Desk:
         if self._atomically([keys.BATCH_DISTRIBUTION, keys.DP_VERSION], write).written:
             self._version = version
         self._counts = [counts]
-
-
-def _means_nothing(control: bytes | None) -> bool:
-    return control in (None, keys.NO_REQUEST.encode())
 
 
 def _split_keys(layers: Sequence[int]) -> dict[str, int]:

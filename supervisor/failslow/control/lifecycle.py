@@ -203,7 +203,7 @@ class Lifecycle:
             launch=launch,
             stop=Stop.SAVE if record.ending else Stop.NO,
             keep_handover=record.resume.generation,
-            device_timing=False,
+            device_timing=job.settings.device_timing and record.resume.step < record.timed_until,
         )
         record.step, record.suspicion = record.resume.step, ""
         record.stepped = record.announced = False
@@ -277,12 +277,10 @@ class Lifecycle:
             saved += f". To resume, copy every node's {self._job.ckpt_dir}/parts into one folder"
         if stopped.problem:
             self._after_failed_save(stopped)
-        elif stopped.finished and self._job.settings.on_success and record.furthest_step:
+        elif stopped.finished and self._job.settings.on_success:
             self._enter(Stage.FINISHING)
         elif stopped.finished and not record.furthest_step and self._job.trainer:
             self.exit(0, f"Training had already finished{saved}. Raise --iter to go on")
-        elif stopped.finished and self._job.settings.on_success and not self._job.trainer:
-            self._enter(Stage.FINISHING)
         elif stopped.finished:
             self.exit(0, f"Training finished{saved}")
         elif ending and stopped.state != "memory":

@@ -106,6 +106,8 @@ class Record(BaseModel):
     """The first since then."""
     suspicion: str = ""
     """A hang or a lost node, which explains the workers' deaths that follow."""
+    timed_until: int = 0
+    """Kernels are timed up to this step, to catch a stuck GPU if it sticks again."""
     queue: list[Request] = []
     active: Request | None = None
     ending: Ending | None = None

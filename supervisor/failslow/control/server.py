@@ -9,7 +9,6 @@ import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from pathlib import Path
 
 import structlog
 
@@ -27,7 +26,7 @@ _COMMANDS = "+@all -@admin -@dangerous -@scripting +keys +info"
 
 def find_redis() -> tuple[str, tuple[int, ...]]:
     """The program and its version. It may also sit beside Python, in an inactive environment."""
-    path = os.pathsep.join([os.environ.get("PATH", ""), str(Path(sys.executable).parent)])
+    path = os.pathsep.join([os.environ.get("PATH", ""), os.path.join(sys.prefix, "bin")])
     program = shutil.which("redis-server", path=path)
     if not program:
         raise UserError(f"redis-server is not on PATH. {_INSTALL}")

@@ -9,6 +9,7 @@ from failslow.control.deadlines import Deadlines
 from failslow.control.journal import Journal
 from failslow.control.record import Record
 from failslow.control.roster import Roster
+from failslow.control.windows import STEPS_TIMED_AFTER_A_HANG
 from failslow.layout import Plan
 from failslow.logs import folder as log_folders
 from failslow.measure import Communicator
@@ -34,7 +35,6 @@ class Vigil:
         self.deadlines = Deadlines(job.settings, now)
         self.step_seconds = 0.0
         self._overdue = ""
-        self._named: list[int] | None = None
         self._warned_of_hang = self._warned_of_folder = False
         self._waiting_notices = 0
 
@@ -45,7 +45,7 @@ class Vigil:
             self._journal.event("nodes_missing", message, "warning", nodes=absent)
 
     def launching(self, nodes: Sequence[NodeStatus], shared: bool) -> None:
-        record, self._waiting_notices, self._named = self._record, 0, None
+        record, self._waiting_notices = self._record, 0
         log_folders.amend(self._journal.folder, {"hosts": [node.host for node in nodes]})
         if not shared and not self._warned_of_folder and self._job.kind != "script":
             self._warned_of_folder = True
@@ -141,6 +141,8 @@ class Vigil:
             positions = [Position(*row) for row in rows if len(row) == len(Position._fields)]
             ranks = list(late_ranks(positions, self._communicators()))
             blame = f"rank(s) {ranks} did not enter the call that their peers wait in"
+        if not ranks:
+            self._record.timed_until = self._record.step + STEPS_TIMED_AFTER_A_HANG
         story = f"{self._overdue}: {blame if ranks else 'no rank stands out'}"
         self._record.suspicion = f"{story} (stacks are in {self._journal.folder.name[:-1]}*)"
         self._journal.event("hang_detected", self._record.suspicion, "warning", ranks=ranks)

@@ -79,7 +79,7 @@ def test_full_disks_stop_nothing_and_damage_nothing(supervisor, reference, small
 
 
 WRITE_CORPUS = """
-import sys, numpy, sentencepiece, torch
+import numpy, sentencepiece, torch
 from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
 
 sentencepiece.SentencePieceTrainer.train(input="text", model_prefix="words", vocab_size=24)
@@ -94,7 +94,7 @@ builder.finalize("corpus.idx")
 
 @pytest.mark.slow
 def test_it_trains_and_validates_on_a_corpus_named_in_a_config(supervisor, tmp_path):
-    words = "one slow rank holds back every other rank of the whole job".split()
+    words = ["one", "slow", "rank", "holds", "back", "every", "other", "rank", "of", "the", "job"]
     choose = random.Random(1).randrange
     (tmp_path / "text").write_text("".join(" ".join(words[choose(6) :]) + "\n" for _ in range(400)))
     subprocess.run(

@@ -1,0 +1,38 @@
+"""From a drill to its name, its remedy and the way back."""
+
+from tests.harness import TINY
+
+DP2 = (*TINY, "--tp", 1, "--pp", 1, "--nproc-per-node", 2, "--layers", 2, "--global-batch-size", 16)
+DRILLED = ("--pace-ms", 10, "--allow-inject", "--preflight")
+
+
+def blames_rank_1(job, event):
+    return [e for e in job.events(event) if (e["cause"], e["ranks"]) == ("compute", [1])]
+
+
+def test_auto_moves_work_off_a_slow_rank_and_back(supervisor, reference):
+    job = supervisor(*DP2, *DRILLED, "--mitigate", "auto")
+    job.wait_running(step=12)
+    assert set(job.events("preflight")[0]["matmul_ms"]) == {"0", "1"}
+    job.must("inject", "--rank", 1, "--factor", 3, "--seconds", 0)
+    job.wait_for(lambda: blames_rank_1(job, "slowdown_detected"), "the slow rank's name")
+    job.wait_for(lambda: job.status()["micro_batches"][1] < 4, "fewer micro-batches for it")
+    job.must("inject", "--clear")
+    job.wait_for(lambda: blames_rank_1(job, "slowdown_ended"), "the episode's end")
+    job.wait_for(lambda: job.status()["micro_batches"] == [4, 4], "the healthy plan")
+    job.stop()
+    assert job.events("plan_applied") and job.events("plan_reverted")
+    assert len(job.events("generation_started")) == 1
+    reference.check(DP2, job.losses(), 1e-4)
+
+
+def test_advice_changes_nothing_and_its_command_works(supervisor):
+    job = supervisor(*DP2, *DRILLED, "--mitigate", "advise")
+    job.wait_running(step=12)
+    job.must("inject", "--rank", 1, "--factor", 3, "--seconds", 0)
+    advice = job.wait_for_event("plan_proposed")
+    assert advice["predicted_ms"] < advice["current_ms"]
+    assert job.advance(3)["micro_batches"] == [4, 4]
+    program, *words = advice["command"].split()
+    job.must(*words)
+    assert (program, job.status()["micro_batches"]) == ("failslow", advice["micro_batches"])

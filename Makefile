@@ -1,0 +1,52 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# scripts/setup.sh puts programs from conda-forge here when it cannot use apt.
+export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/conda/bin
+
+.PHONY: setup test-setup run demo test test-slow test-compat test-cuda-abi test-gpu lint chaos bench
+
+setup:
+	@PYTHON="$(PYTHON)" scripts/setup.sh
+
+# With too few GPUs for four ranks, the job runs on the CPU.
+run: setup
+	@device=auto; failslow-run --tp 2 --pp 2 --dry-run $(ARGS) >/dev/null 2>&1 || device=cpu; \
+	exec failslow-run --tp 2 --pp 2 --device $$device --fresh-if-finished $(ARGS)
+
+demo: setup
+	$(BIN)/python -m benchmarks.demo
+
+test-setup: setup
+	@scripts/setup.sh test
+
+test: test-setup
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-slow: test-setup
+	$(BIN)/pytest -m slow $(ARGS)
+
+test-compat: setup
+	scripts/compat-env.sh
+	.venv-compat/bin/python -m pytest -m compat $(ARGS)
+
+test-cuda-abi: test-setup
+	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda
+	.venv-cuda/bin/pip install --quiet torch==2.14.1 numpy
+	$(BIN)/pytest -m cuda_abi $(ARGS)
+
+# In the Python that has the machine's CUDA build of PyTorch, as NVIDIA's image does.
+test-gpu:
+	@scripts/setup.sh gpu
+	.venv-gpu/bin/pytest -m gpu $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+chaos: test-setup
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: test-setup
+	$(BIN)/python -m benchmarks $(ARGS)

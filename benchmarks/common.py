@@ -1,0 +1,78 @@
+"""What the benchmarks that run real jobs share."""
+
+import contextlib
+import datetime
+import statistics
+import sys
+import tempfile
+
+from failslow.control.requests import Request
+from failslow.protocol import Drill
+from tests.harness import Supervisor
+
+ENDLESS = (
+    "--iter",
+    20000,
+    "--warmup-fraction",
+    0.001,
+    "--eval-interval",
+    0,
+    "--save-interval",
+    20000,
+)
+PACED = ("--preset", "paced", "--hsize", 32, *ENDLESS, "--allow-inject")
+LAYOUTS = {"PP 4": (1, 4), "DP 4": (1, 1), "PP 2 x DP 2": (1, 2), "TP 2 x PP 2": (2, 2)}
+
+
+def four_ranks(name):
+    tp, pp = LAYOUTS[name]
+    return ("--tp", tp, "--pp", pp, "--nproc-per-node", 4)
+
+
+class Targets:
+    """Prints each figure beside its target. The block exits 1 if any was missed."""
+
+    def __init__(self):
+        self._missed = False
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, error, *_):
+        if not error:
+            sys.exit(self._missed)
+
+    def check(self, met, words):
+        self._missed |= not met
+        print(f"{'met   ' if met else 'MISSED'} {words}", flush=True)
+
+
+@contextlib.contextmanager
+def running(*arguments, **options):
+    with tempfile.TemporaryDirectory() as folder, Supervisor(folder, *arguments, **options) as job:
+        yield job
+
+
+def seconds(entry):
+    return datetime.datetime.fromisoformat(entry["timestamp"]).timestamp()
+
+
+def inject(job, *ranks, **how):
+    """With no ranks, ends all drills. Returns the step at which it was asked."""
+    client = job.client()
+    client.ask(Request(action="inject", drill=Drill(slots=ranks, **how) if ranks else None))
+    return client.status()["step"]
+
+
+def next_steps(job, count):
+    """The next routine steps that are made."""
+    after = job.wait_running()["step"]
+    while True:
+        job.advance(1)
+        steps = [step for step in job.steps() if step["step"] > after and step["routine"]]
+        if len(steps) >= count:
+            return steps[:count]
+
+
+def median_ms(steps):
+    return statistics.median(step["time_ms"] for step in steps)

@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from failslow.detect.finding import name_ranks
 from failslow.report.slowdowns import Change, Slowdown
 
-LONGEST_LIST = 16
+LONGEST_LIST = 8
 LOSSES = {
     "compute": "Slow ranks",
     "link": "Slow links",

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import (
     get_current_global_batch_size,
@@ -28,6 +29,7 @@ class Balance:
         self._feed: Feed | None = None
         self._foreign_loader = False
         self._watch: MeetingWatch | None = None
+        self._in_force: tuple[int, ...] = ()
         self.shares: tuple[int, ...] = ()
         """Empty where they cannot be moved."""
 
@@ -50,7 +52,7 @@ class Balance:
                 self._refuse("its batches do not come from Megatron's sequential sampler")
         if "rebalance" in self._refusals:
             return
-        self.shares = (get_num_microbatches(),) * self._layout.dp
+        self.shares = self._in_force = (get_num_microbatches(),) * self._layout.dp
         if self._layout.dp > 1:
             self._watch = MeetingWatch(lambda rank: self._layout.replica_of(rank) == self._replica)
             self._weigh_losses_evenly()
@@ -58,30 +60,36 @@ class Balance:
 
     def follow(self, wanted: tuple[int, ...]) -> None:
         """Call between steps."""
-        if "rebalance" not in self._refusals and wanted != self.shares:
-            if fits(wanted, len(self.shares), sum(self.shares)):
-                self.shares = wanted
-                if self._feed:
-                    self._feed.reshare(wanted, release.counters().consumed_train_samples)
+        if "rebalance" in self._refusals:
+            return
+        if fits(wanted, len(self.shares), sum(self.shares)):
+            self.shares = wanted
+        # The first step is even, as it has yet to show that uneven ones are safe.
+        if self.shares != self._in_force and not self._watch:
+            self._in_force = self.shares
+            if self._feed:
+                self._feed.reshare(self.shares, release.counters().consumed_train_samples)
 
     def schedule(self, forward_backward: Callable[..., Any]) -> Callable[..., Any]:
         def run_own_share(**arguments: Any) -> Any:
             losses = forward_backward(**arguments | {"num_microbatches": own})
             if self._watch:
                 # Megatron logs a plain number as one replica's mean, which a shift would change.
-                self._watch.met |= any(v.numel() == 1 for v in (losses or [{}])[0].values())
+                reported = losses[0].values() if losses else ()
+                self._watch.met |= any(torch.as_tensor(each).numel() == 1 for each in reported)
             return losses
 
         if not self.shares or "rebalance" in self._refusals:
             return forward_backward
-        own = self.shares[self._replica]
+        own = self._in_force[self._replica]
         return run_own_share
 
     def judge_first_step(self) -> bool:
         """Call on all ranks after every step. True if shifts have just been ruled out."""
         watch, self._watch = self._watch, None
-        if not watch or not on_any_rank(watch.met) or len(set(self.shares)) > 1:
+        if not watch or not on_any_rank(watch.met):
             return False
+        self.shares = self._in_force
         self._refuse(
             "its forward step or loss function reduces over replicas in each micro-batch, or "
             "reports no [sum, tokens] pair"

@@ -18,7 +18,7 @@ from megatron_patches.handover import take_over
 from megatron_patches.model_hooks import instrument, layers_held
 from megatron_patches.publishing import gather, skip_manager_process
 from megatron_patches.session import Session
-from megatron_patches.stock import release, remedies
+from megatron_patches.stock import loader_signals, release, remedies
 from megatron_patches.stock.arguments import Arguments
 from megatron_patches.stock.balance import Balance
 from megatron_patches.stock.release import FLOPS, Call
@@ -67,10 +67,7 @@ class Run:
         model, optimizer, scheduler = built = call.proceed()
         self._survey(model)
         if optimizer is not None and "handover" not in self._refusals:
-            self._state = TrainingState(model, optimizer)
-            # This makes the optimizer's state, so it is also given its count of steps.
-            self._state_bytes = self._state.size()
-            self._state.restore_scalars(self._state.scalars())
+            self._take_stock(model, optimizer)
         if self._saves:
             self._saves.state_bytes = self._state_bytes
         if self._resume.source == "memory":
@@ -93,6 +90,7 @@ class Run:
 
     def build_train_valid_test_data_loaders(self, call: Call) -> Any:
         loader, *others = call.proceed()
+        loader_signals.shield([loader, others])
         return (self._balance.adopt(loader), *others)
 
     def train(self, call: Call) -> Any:
@@ -226,6 +224,20 @@ class Run:
                 f"The script built layers {list(self._split)} when asked for "
                 f"{list(self._arguments.layers)}: it ignores --pipeline-model-parallel-layout"
             )
+
+    def _take_stock(self, model: list[Any], optimizer: Any) -> None:
+        state, problem = TrainingState(model, optimizer), ""
+        try:
+            self._state_bytes = state.size()
+        except (AttributeError, KeyError, TypeError) as error:
+            problem = f"its optimizer's state has an unknown form ({error!r})"
+        # Measuring made the optimizer's state, which needs its count of steps.
+        state.restore_scalars(state.scalars())
+        if problem := max(gather(problem)):
+            remedies.refuse(self._refusals, ["handover"], problem)
+            remedies.conclude(self._refusals)
+        else:
+            self._state = state
 
     def _plan(self) -> Plan:
         return Plan(self._split, self._balance.shares)

@@ -17,7 +17,7 @@ from megatron.core.datasets.gpt_dataset import (
     MockGPTDataset,
     MockGPTLowLevelDataset,
 )
-from megatron.core.tokenizers import MegatronTokenizer
+from megatron.core.tokenizers import MegatronTokenizer, megatron_tokenizer
 
 from failslow.config.settings import TrainerSettings
 from failslow.errors import UserError
@@ -64,9 +64,8 @@ def _build_tokenizer(settings: TrainerSettings) -> Any:
 
 
 def _null_tokenizer(vocab_size: int) -> Any:
-    from megatron.core.tokenizers.megatron_tokenizer import TOKENIZER_LIBRARIES
-
-    library = "null" if "null" in TOKENIZER_LIBRARIES else "null-text"
+    renamed = "null" not in getattr(megatron_tokenizer, "TOKENIZER_LIBRARIES", ())
+    library = "null-text" if renamed else "null"
     tokenizer = MegatronTokenizer.from_pretrained(None, {"library": library}, vocab_size=vocab_size)
     # Some versions add the end-of-document token on top of the size asked for.
     extra = tokenizer.vocab_size - vocab_size

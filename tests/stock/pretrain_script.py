@@ -34,11 +34,11 @@ class Counting(torch.utils.data.Dataset):
         return {"index": index, "tokens": text[:-1], "labels": text[1:], "mask": mask}
 
 
-def build_datasets(sizes):
+def build_datasets(sizes, vp_stage=None):
     return [Counting(max(size, 64)) for size in sizes]
 
 
-def build_model(pre_process=True, post_process=True, config=None, **_):
+def build_model(pre_process=True, post_process=True, config=None, vp_stage=None, **_):
     args = get_args()
     return GPTModel(
         config=config or arguments.core_transformer_config_from_args(args),
@@ -47,6 +47,7 @@ def build_model(pre_process=True, post_process=True, config=None, **_):
         max_sequence_length=args.seq_length,
         pre_process=pre_process,
         post_process=post_process,
+        vp_stage=vp_stage,
         share_embeddings_and_output_weights=True,
     )
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.stock.jobs import MODEL, PP2_DP2, SAVING, checkout, compare, disturb
+from tests.stock.jobs import MODEL, PP2_DP2, SAVING, checkout, compare, disturb, layers
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
@@ -15,3 +15,16 @@ def test_pretrain_gpt_learns_the_same_through_every_remedy(supervisor, tmp_path_
     disturb(job)
     compare(job, supervisor(*command, name="undisturbed"))
     assert not list(checkout().glob("megatron/core/datasets/*.so"))
+
+
+def test_pretrain_gpt_takes_its_layout_from_the_supervisor(supervisor, tmp_path_factory):
+    cache = ("--data-cache-path", tmp_path_factory.getbasetemp() / "data-cache")
+    script = (checkout() / "pretrain_gpt.py", *MODEL, *SAVING, *cache)
+    command = ("--tp", 2, "--pp", 2, "--mitigate", "off", "--", *script)
+    job = supervisor(*command)
+    job.wait_running(step=2)
+    job.must("repartition", "1,3")
+    assert layers(job) == [[0]] * 2 + [[1, 2, 3]] * 2
+    job.advance(8)
+    job.stop()
+    compare(job, supervisor(*command, name="undisturbed"))

@@ -1,4 +1,4 @@
-"""The newest megatron-core, whose wheel holds `megatron.training`. `make test-compat` runs these."""
+"""The newest megatron-core, whose wheel holds `megatron.training`: `make test-compat`."""
 
 import pytest
 

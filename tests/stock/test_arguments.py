@@ -1,0 +1,141 @@
+"""Which flags are changed and which remedies refused, told from the arguments alone."""
+
+from argparse import Namespace
+
+import pytest
+
+from failslow.config.job import resolve
+from failslow.errors import UserError
+from failslow.layout import Layout, Plan
+from failslow.protocol import Launch, Resume
+from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest
+from failslow.worker_protocol import Assignment
+from megatron_patches.stock.arguments import Arguments
+from megatron_patches.stock.remedies import describe
+from tests.stock.jobs import OWN_SCRIPT
+
+DEFAULTS = {
+    "num_layers": 8,
+    "tensor_model_parallel_size": 1,
+    "pipeline_model_parallel_size": 1,
+    "context_parallel_size": 1,
+    "expert_model_parallel_size": 1,
+    "expert_tensor_parallel_size": 1,
+    "optimizer": "adam",
+    "cuda_graph_impl": "none",
+    "dataloader_type": "single",
+    "ckpt_format": "torch_dist",
+}
+
+
+class Parsed(Namespace):
+    def __getattr__(self, name):
+        return DEFAULTS.get(name)
+
+
+@pytest.fixture
+def prepare(tmp_path):
+    def run(layers=(), resume=None, gpus=2, flags=None, **values):
+        values.setdefault("save", str(tmp_path))
+        script = [str(OWN_SCRIPT), *(["--save", values["save"]] if values["save"] else [])]
+        job = resolve({"pp": 2} | (flags or {}), {}, None, script, lambda _: gpus)
+        launch = Launch(
+            generation=2,
+            plan=Plan(layers),
+            resume=resume or Resume(),
+            rendezvous_addr="127.0.0.1",
+            rendezvous_port=1,
+            shared_checkpoints=True,
+        )
+        assignment = Assignment(job=job, launch=launch, log_folder=".", memory_folder=".")
+        arguments = Arguments(Parsed(**values), assignment)
+        arguments.before_validation({})
+        arguments.after_validation()
+        return arguments
+
+    return run
+
+
+def checkpoint(folder, step, ours=True, ckpt_step=None):
+    path = CheckpointStore(folder).path(step)
+    path.mkdir()
+    (folder / TRACKER).write_text(str(step))
+    if ours:
+        model = {"ckpt_step": ckpt_step}
+        manifest = Manifest(step=step, model=model, layout=Layout(), plan=Plan(), files={})
+        (path / MANIFEST).write_text(manifest.model_dump_json())
+    return Resume(source="disk", step=step)
+
+
+def test_on_a_gpu_only_the_layout_and_a_checkpoint_that_reshards_are_added(prepare):
+    arguments = prepare(use_distributed_optimizer=True)
+    assert arguments.added == [
+        "--pipeline-model-parallel-size 2",
+        "--dist-ckpt-optim-fully-reshardable",
+    ]
+    assert not arguments.refusals
+
+
+def test_on_a_cpu_only_the_flags_left_out_are_added(prepare):
+    added = prepare(gpus=0, transformer_impl="local").added
+    assert "--distributed-backend gloo" in added and "--transformer-impl local" not in added
+
+
+def test_a_size_that_the_script_sets_in_secret_is_refused(prepare):
+    with pytest.raises(UserError, match="--tp"):
+        prepare(tensor_model_parallel_size=4)
+
+
+def test_ckpt_dir_stands_in_for_save(prepare, tmp_path):
+    arguments = prepare(save=None, flags={"ckpt_dir": tmp_path})
+    assert arguments.args.save == str(tmp_path) and not arguments.refusals
+
+
+def test_a_plan_replaces_the_scripts_own_split(prepare):
+    args = prepare(layers=(4, 4), decoder_first_pipeline_num_layers=2).args
+    assert args.pipeline_model_parallel_layout == "Et*4|t*4L"
+    assert args.decoder_first_pipeline_num_layers is None
+
+
+@pytest.mark.parametrize("layers", [(), (3, 3), (2, 2, 4), (0, 8), (4, 4)])
+def test_a_plan_that_does_not_fit_or_changes_nothing_adds_no_layout(prepare, layers):
+    assert prepare(layers=layers).args.pipeline_model_parallel_layout is None
+
+
+def test_our_checkpoint_overrides_the_flags_of_a_first_start(prepare, tmp_path):
+    resume = checkpoint(tmp_path, 5, ckpt_step=2)
+    args = prepare(resume=resume, load="base", finetune=True, no_load_optim=True, ckpt_step=2).args
+    assert (args.load, args.finetune, args.no_load_optim) == (str(tmp_path), False, False)
+    assert args.ckpt_step is None
+
+
+def test_a_new_ckpt_step_is_obeyed(prepare, tmp_path):
+    assert prepare(resume=checkpoint(tmp_path, 5), ckpt_step=2).args.ckpt_step == 2
+
+
+def test_megatrons_own_checkpoint_is_loaded_unless_the_script_names_another(prepare, tmp_path):
+    resume = checkpoint(tmp_path, 5, ours=False)
+    assert prepare(resume=resume).args.load == str(tmp_path)
+    args = prepare(resume=resume, load="base", finetune=True).args
+    assert (args.load, args.finetune) == ("base", True)
+
+
+@pytest.mark.parametrize(
+    ("values", "refused"),
+    [
+        ({"virtual_pipeline_model_parallel_size": 2}, "repartition handover rebalance"),
+        ({"use_torch_fsdp2": True}, "repartition handover rebalance"),
+        ({"num_experts": 4, "expert_model_parallel_size": 2}, "handover rebalance"),
+        ({"ckpt_format": "torch"}, "repartition"),
+        ({"dataloader_type": "cyclic"}, "rebalance"),
+        ({"context_parallel_size": 2}, "rebalance"),
+        ({"save": None}, "save"),
+        ({"save": None, "fp8": "hybrid"}, "save handover restart repartition reassign"),
+        ({"flags": {"launcher": "torchrun"}}, "reassign"),
+    ],
+)
+def test_refusals(prepare, values, refused):
+    arguments = prepare(layers=(3, 5), **values)
+    assert set(arguments.refusals) == set(refused.split())
+    assert all(reason in describe(arguments.refusals) for reason in arguments.refusals.values())
+    assert (arguments.layers == ()) == ("repartition" in refused)

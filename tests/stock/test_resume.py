@@ -1,0 +1,71 @@
+"""Choosing a checkpoint in a folder that Megatron has also written to."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from failslow.control.resume import NothingToResume, choose
+from failslow.layout import Layout, Plan
+from failslow.protocol import Resume
+from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest, checksum
+
+
+def fill(store, step, kind):
+    path = store.path(step)
+    path.mkdir()
+    (path / ("mp_rank_00" if kind == "legacy" else "__0_0.distcp")).write_text("weights")
+    if kind in ("theirs", "ours", "damaged"):
+        (path / ".metadata").write_text("index")
+    if kind in ("ours", "damaged"):
+        files = {file.name: checksum(file) for file in path.iterdir()}
+        manifest = Manifest(step=step, model={}, layout=Layout(), plan=Plan(), files=files)
+        (path / MANIFEST).write_text(manifest.model_dump_json())
+    if kind == "damaged":
+        (path / "__0_0.distcp").write_text("")
+
+
+def chosen(folder, checkpoints, tracker):
+    store = CheckpointStore(folder)
+    for step, kind in checkpoints.items():
+        fill(store, step, kind)
+    if tracker is not None:
+        (folder / TRACKER).write_text(tracker)
+    journal = SimpleNamespace(event=lambda *args, **fields: None)
+    return choose(SimpleNamespace(kind="megatron"), Resume(), [], store, journal)
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "tracker", "step"),
+    [
+        ({1: "theirs", 2: "ours"}, "2", 2),
+        ({1: "theirs", 2: "unfinished"}, "1", 1),
+        ({1: "theirs", 2: "theirs"}, "", 2),
+        ({1: "theirs", 2: "unfinished"}, None, 1),
+        ({1: "theirs", 2: "damaged"}, "2", 1),
+        ({1: "legacy", 2: "legacy"}, "1\n", 1),
+        ({1: "legacy", 2: "legacy"}, "\0", 2),
+        ({1: "ours", 2: "ours"}, "1", 1),
+        ({1: "ours"}, "7", 1),
+    ],
+)
+def test_the_newest_complete_one_is_tracked_and_only_ours_move(
+    tmp_path, checkpoints, tracker, step
+):
+    assert chosen(tmp_path, checkpoints, tracker) == Resume(source="disk", step=step)
+    assert (tmp_path / TRACKER).read_text() == str(step)
+    left = {each for each, kind in checkpoints.items() if kind != "damaged"}
+    assert set(CheckpointStore(tmp_path).steps()) == left
+
+
+@pytest.mark.parametrize(
+    ("checkpoints", "tracker"),
+    [({}, ""), ({}, "5"), ({1: "unfinished"}, None), ({1: "legacy"}, None), ({1: "damaged"}, "1")],
+)
+def test_a_run_never_starts_over_unasked(tmp_path, checkpoints, tracker):
+    with pytest.raises(NothingToResume, match="--save"):
+        chosen(tmp_path, checkpoints, tracker)
+
+
+@pytest.mark.parametrize("tracker", [None, "release"])
+def test_a_new_run_follows_the_scripts_own_flags(tmp_path, tracker):
+    assert chosen(tmp_path, {}, tracker) == Resume()

@@ -1,0 +1,218 @@
+"""How a pretrain() script starts, ends and is refused, on each release that the hooks know."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from failslow.storage.checkpoints import MANIFEST, TRACKER
+from tests.harness import clean_environment, free_port
+from tests.stock.jobs import (
+    MODEL,
+    OWN_SCRIPT,
+    SAVING,
+    checkout,
+    compare,
+    layers,
+    logged,
+    logged_losses,
+)
+
+pytestmark = pytest.mark.timeout(900)
+
+ONE = ("--mitigate", "off", "--", OWN_SCRIPT, *MODEL)
+DP2 = ("--nproc-per-node", 2, *ONE)
+PP2 = ("--pp", 2, *ONE)
+
+on_checkout = pytest.mark.parametrize(
+    "release", [pytest.param("checkout", marks=pytest.mark.slow)], indirect=True
+)
+on_both = pytest.mark.parametrize(
+    "release",
+    [
+        pytest.param("checkout", marks=pytest.mark.slow),
+        pytest.param("installed", marks=pytest.mark.compat),
+    ],
+    indirect=True,
+)
+
+
+@pytest.fixture
+def release(request):
+    """The environment in which the script finds its Megatron."""
+    if request.param == "installed":
+        return {}
+    paths = filter(None, [str(checkout()), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+@pytest.fixture
+def start(supervisor, release):
+    return lambda *arguments, env=None, **options: supervisor(
+        *arguments, env=release | (env or {}), **options
+    )
+
+
+def starts(job):
+    return [event["step"] for event in job.events("generation_started")]
+
+
+@on_both
+def test_fine_tuning_ends_saved_at_its_exit_interval_and_goes_on_from_there(start):
+    base = start(*ONE, *SAVING, "--train-iters", 2, name="base")
+    base.finish()
+    assert "Training finished at step 2, saved" in base.console()
+    tuning = (*ONE, *SAVING, "--load", base.folder / "saved", "--finetune", "--no-load-optim")
+    first = start("--on-success", "touch merged", *tuning, "--exit-interval", 4)
+    first.finish()
+    assert starts(first) == [0]
+    assert first.losses()[1] != base.losses()[1]
+    assert "own settings ended the job at step 4, saved" in first.console()
+    assert not (first.folder / "merged").exists()
+
+    (first.folder / "saved" / TRACKER).write_text("")
+    retain = ("--save-interval", 1, "--save-retain-interval", 4)
+    second = start(*tuning, "--exit-interval", 7, *retain)
+    second.finish()
+    assert starts(second) == [4]
+    assert "Ignored on this restart: --finetune --no-load-optim" in second.console()
+    kept = sorted(path.name for path in second.folder.glob("saved/iter_*"))
+    assert kept == ["iter_0000004", "iter_0000007"]
+
+
+@on_checkout
+def test_megatron_alone_loads_our_checkpoint_and_we_load_its_own(start, release, tmp_path):
+    job = start(*ONE, *SAVING, "--exit-interval", 6, "--save-interval", 3)
+    job.finish()
+    shutil.rmtree(job.folder / "saved/iter_0000006")
+    (job.folder / "saved" / TRACKER).write_text("3")
+    # Only the stand-ins for a GPU are loaded: none of the hooks.
+    runner = (
+        "import functools, runpy, sys; from megatron_patches import cpu; cpu.redirect_cuda();"
+        "from megatron_patches.stock import repairs; repairs.run_on_cpu();"
+        "repairs.use_installed_helpers(); from megatron.training import training as t;"
+        "t.initialize_megatron = functools.partial(t.initialize_megatron, allow_no_cuda=True);"
+        "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
+    )
+    for_cpu = job.events("megatron_arguments")[0]["message"].partition("Added: ")[2].split()
+    words = (OWN_SCRIPT, *MODEL, *SAVING, *for_cpu, "--load", "saved", "--exit-interval", 4)
+    alone = subprocess.run(
+        [sys.executable, "-c", runner, *map(str, words)],
+        cwd=job.folder,
+        env=clean_environment(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), **release),
+        capture_output=True,
+        text=True,
+    )
+    assert f"lm loss: {job.losses()[4]:.6E}" in alone.stdout, alone.stdout + alone.stderr
+    assert not (job.folder / "saved/iter_0000004" / MANIFEST).exists()
+
+    expected = job.losses()[6]
+    again = start(*ONE, *SAVING, "--exit-interval", 6)
+    again.finish()
+    assert starts(again) == [4]
+    assert again.losses()[6] == pytest.approx(expected, abs=1e-6)
+
+
+@on_checkout
+def test_a_corrupt_checkpoint_gives_way_to_the_one_before(start):
+    job = start(*ONE, *SAVING, "--exit-interval", 4, "--save-interval", 2, "--async-save")
+    job.finish()
+    assert [event["step"] for event in job.events("checkpoint_saved")] == [2, 4]
+    job = start(*ONE, *SAVING, "--exit-interval", 6)
+    job.finish()
+    expected = job.losses()
+    part = max(job.folder.glob("saved/iter_0000006/*.distcp"), key=lambda p: p.stat().st_size)
+    part.write_bytes(part.read_bytes()[::-1])
+    job = start(*ONE, *SAVING, "--exit-interval", 6)
+    job.finish()
+    assert [event["step"] for event in job.events("checkpoint_damaged")] == [6]
+    assert job.losses() == expected
+
+
+@on_checkout
+def test_a_job_without_save_is_refused_what_it_cannot_take_and_trains_on(start):
+    job = start(*DP2, env={"REDUCE_IN_LOSS": "1"})
+    before = job.wait_running(step=3)
+    assert "No save: it has no --save" in job.console()
+    assert "reduces over replicas" in job.command("rebalance", "6,2").stderr
+    assert "no --save" in job.command("restart", "--disk").stderr
+    assert job.advance(2)["generation"] == before["generation"]
+    job.must("restart")
+    job.stop()
+    assert starts(job)[1] >= before["step"]
+
+
+@on_checkout
+def test_virtual_stages_are_measured_and_restart_through_the_disk(start):
+    job = start(
+        *PP2,
+        *SAVING,
+        "--num-layers-per-virtual-pipeline-stage",
+        1,
+        "--no-overlap-p2p-communication",
+    )
+    assert layers(job) == [[0, 2], [1, 3]]
+    assert "virtual pipeline stages" in job.command("repartition", "1,3").stderr
+    job.must("restart")
+    assert all(worker["compute_ms"] > 0 for worker in job.advance(2)["workers"])
+    job.stop()
+    assert job.events("generation_started")[1]["source"] == "disk"
+
+
+@on_checkout
+def test_bf16_with_overlap_moves_between_slots_under_a_drill(start):
+    overlap = ("--use-distributed-optimizer", "--overlap-grad-reduce", "--overlap-param-gather")
+    command = ("--allow-inject", *DP2, *SAVING, "--bf16", *overlap)
+    job = start(*command)
+    job.wait_running(step=2)
+    job.must("inject", "--rank", 1, "--factor", 2)
+    job.must("reassign", "1,0")
+    job.advance(2)
+    os.kill(job.worker_pid(0), signal.SIGTERM)
+    job.wait_running(generation=3)
+    job.advance(2)
+    job.stop()
+    assert [e["source"] for e in job.events("generation_started")] == ["nothing", "memory", "disk"]
+    compare(job, start(*command, name="undisturbed"))
+
+
+@on_checkout
+def test_a_script_that_hides_megatron_is_measured_but_never_restarted(start, tmp_path):
+    script = tmp_path / "launch.py"
+    script.write_text(f"import runpy\nrunpy.run_path({str(OWN_SCRIPT)!r}, run_name='__main__')\n")
+    job = start("--nproc-per-node", 2, "--launcher", "torchrun", "--", script, *MODEL, *SAVING)
+    job.wait_running(step=2)
+    assert "were not known" in job.command("restart").stderr
+    job.must("rebalance", "5,3")
+    job.advance(1)
+    job.stop()
+    last = max(job.losses())
+    assert (job.folder / "saved" / TRACKER).read_text() == str(last)
+    assert logged_losses(job)[last] == pytest.approx(job.losses()[last], abs=1e-5)
+
+
+@on_checkout
+def test_bad_arguments_end_the_job_at_once(start):
+    job = start(*PP2, "--num-layers", 3)
+    assert job.process.wait() == 2
+    assert "Megatron refuses the script's arguments" in job.console()
+    assert len(job.events("worker_failed")) == 1
+
+
+@on_checkout
+def test_a_ramp_refuses_shifts_and_old_format_checkpoints_resume(start):
+    ramp = ("--rampup-batch-size", 8, 4, 4000, "--train-samples", 20000)
+    without_iterations = [word for word in MODEL if word not in ("--lr-decay-iters", 400)]
+    model = without_iterations[: without_iterations.index("--train-iters")]
+    script = (OWN_SCRIPT, *model, *SAVING, *ramp, "--lr-warmup-iters", 0, "--ckpt-format", "torch")
+    job = start("--nproc-per-node", 2, "--mitigate", "off", "--", *script)
+    job.wait_running(step=2)
+    assert "ramping up" in job.command("rebalance", "3,1").stderr
+    job.must("restart", "--disk")
+    job.must("restart")
+    job.stop()
+    assert [step["step"] for step in job.steps()] == list(range(1, len(job.steps()) + 1))
+    assert all(samples == 8 * step for step, (samples, _) in logged(job).items())

@@ -3,7 +3,10 @@
 The figures add up the agent and its guardian. The job is paced to about one step a second.
 """
 
+import re
+import tempfile
 import time
+from pathlib import Path
 
 import psutil
 
@@ -28,7 +31,22 @@ def measure(job, processes):
     return megabytes, share, sum(process.num_fds() for process in processes)
 
 
+def peak_under_flood():
+    """The agent's megabytes while a script writes a gigabyte as fast as it can."""
+    flood = "import sys, time\nfor _ in range(10**4): sys.stdout.write('a line\\n' * 15000)\n"
+    flood += "open('flooded', 'w'); time.sleep(600)"
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
+        script.write(flood)
+        script.flush()
+        quiet = ("sh", "-c", 'exec "$@" >/dev/null', "-")
+        with running("--", script.name, prefix=quiet) as job:
+            job.wait_for((job.folder / "flooded").exists, "the flood's end")
+            status = Path(f"/proc/{job.descendant('failslow-run').pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) * 1024 / 1e6
+
+
 def main():
+    flooded = peak_under_flood()
     layout = ("--tp", 2, "--pp", 2, "--nproc-per-node", 8, "--layers", 2, "--global-batch-size", 4)
     with (
         running(*PACED, *layout, "--pace-ms", 100, "--mitigate", "off") as job,
@@ -48,6 +66,8 @@ def main():
             met = megabytes <= MOST_MEGABYTES and share <= MOST_CORE_SHARE
             words = f"{when}: {megabytes:.1f} MB, {share:.2%} of a core, {files} open files"
             targets.check(met, f"{words} (at most {MOST_MEGABYTES} MB and {MOST_CORE_SHARE:.0%})")
+        words = f"the agent's peak under a flood of output: {flooded:.1f} MB"
+        targets.check(flooded <= MOST_MEGABYTES, f"{words} (at most {MOST_MEGABYTES})")
         flat = after[0] <= MOST_GROWTH * before[0] and after[2] <= before[2]
         targets.check(flat, f"memory grew {after[0] / before[0]:.3f} times (at most {MOST_GROWTH})")
 

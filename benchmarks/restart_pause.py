@@ -144,10 +144,28 @@ def under_torchrun():
     return pauses, recoveries
 
 
+def time_to_notice():
+    """From setting terminate_ctl until `terminate` shows that the stop is under way."""
+    delays = []
+    with running(*ENDLESS, "--mitigate", "off") as job:
+        for _ in range(REPEATS):
+            job.advance(1)
+            client = job.redis
+            client.set("terminate_ctl", 123)
+            asked = time.monotonic()
+            while client.get("terminate") != "1":
+                time.sleep(0.001)
+            delays.append((time.monotonic() - asked) * 1000)
+            job.wait_for(lambda: job.redis.get("terminate_ctl") == "None", "the restart")
+    return max(delays)
+
+
 def main():
     baseline = [statistics.median(times) for times in under_torchrun()]
     print(f"torchrun: save, exit and launch {baseline[0]:.2f} s; after a kill {baseline[1]:.2f} s")
     with Targets() as targets:
+        delay = time_to_notice()
+        targets.check(delay <= 100, f"a request is noticed within {delay:.0f} ms (at most 100)")
         for name, method in (("forked", "auto"), ("standby", "standby")):
             kinds = (("123 pause", 6), ("first step after a kill", 4))
             for (what, share), times, theirs in zip(

@@ -1,6 +1,6 @@
 """From a drill to its name, its remedy and the way back."""
 
-from tests.harness import TINY
+from tests.harness import TINY, cluster_arguments, free_port
 
 DP2 = (*TINY, "--tp", 1, "--pp", 1, "--nproc-per-node", 2, "--layers", 2, "--global-batch-size", 16)
 DRILLED = ("--pace-ms", 10, "--allow-inject", "--preflight")
@@ -36,3 +36,21 @@ def test_advice_changes_nothing_and_its_command_works(supervisor):
     program, *words = advice["command"].split()
     job.must(*words)
     assert (program, job.status()["micro_batches"]) == ("failslow", advice["micro_batches"])
+
+
+def test_auto_swaps_in_a_spare_when_no_work_can_move(supervisor, reference, tmp_path):
+    model, port = (*TINY, "--tp", 1, "--pp", 2, "--layers", 2), free_port()
+    shared = (*DRILLED, "--mitigate", "auto", "--ckpt-dir", tmp_path / "shared", "--spare")
+    first, slow, spare = (
+        supervisor(*model, *shared, *cluster_arguments(2, rank), name=f"node{rank}", port=port)
+        for rank in range(3)
+    )
+    first.wait_running(step=12)
+    first.must("inject", "--rank", 1, "--factor", 8, "--seconds", 0)
+    assert first.wait_for_event("node_replaced")["node"] == 1
+    slow.finish()
+    first.wait_for(lambda: blames_rank_1(first, "slowdown_ended"), "the episode's end")
+    first.stop()
+    spare.finish()
+    assert [step["step"] for step in first.steps()] == list(range(1, len(first.steps()) + 1))
+    reference.check(model, first.losses())

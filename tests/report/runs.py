@@ -126,7 +126,7 @@ def eventful(logdir, text="CUDA error", drill=False, **described):
         run.start(10)
         run.steps(40, 1000)
         if drill:
-            run.event("drills_changed", "Drills: slot 2 3 times slower", step=run.step)
+            run.event("drills_changed", "Drills: slot 2 3 times slower", step=run.step, slots=[2])
         slow_spell(run, 2, 10, 40, text)
         if drill:
             run.event("drills_changed", "Drills: none", step=run.step)

@@ -95,6 +95,9 @@ class Controller:
     def ran_out_of_memory(self, plan: Plan) -> None:
         self._analyst.ran_out_of_memory(plan, self._record.previous or plan)
 
+    def node_replaced(self, node: int) -> None:
+        self._dispatcher.end_drills_on(node)
+
     def generation_cleared(self) -> None:
         for step in self._joiner.flush():
             self._take_step(step)

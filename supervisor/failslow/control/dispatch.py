@@ -107,6 +107,12 @@ class Dispatcher:
         for request in waiting:
             self.refuse(request, f"The job ended first: {record.order.exit_reason}")
 
+    def end_drills_on(self, node: int) -> None:
+        drills, size = self._record.drills, self._job.nproc_per_node
+        kept = [each for each in drills if all(slot // size != node for slot in each[0].slots)]
+        if kept != drills:
+            self._set_drills(kept)
+
     def tick(self, now: float) -> None:
         record = self._record
         if any(until and until <= now for _, until in record.drills):
@@ -229,4 +235,5 @@ class Dispatcher:
             for drill, _ in drills
         ]
         message = f"Drills: {'; '.join(words) or 'none'}"
-        self._journal.event("drills_changed", message, step=self._record.step)
+        slots = sorted({slot for drill, _ in drills for slot in drill.slots})
+        self._journal.event("drills_changed", message, step=self._record.step, slots=slots)

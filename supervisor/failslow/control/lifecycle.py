@@ -30,6 +30,9 @@ class Listener(Protocol):
     def ran_out_of_memory(self, plan: Plan) -> None:
         """A plan that had been in force was given up."""
 
+    def node_replaced(self, node: int) -> None:
+        """Its slots are now other hardware."""
+
     def generation_cleared(self) -> None:
         """Its workers are gone, and no more of its steps will be reported."""
 
@@ -170,6 +173,7 @@ class Lifecycle:
     def _announce_spare(self, node: int, host: str) -> None:
         message = f"The spare on {host} takes the place of node {node}"
         self._journal.event("node_replaced", message, node=node, host=host)
+        self._listener.node_replaced(node)
 
     def _launch(self, nodes: list[NodeStatus], shared: bool) -> None:
         record, job = self._record, self._job

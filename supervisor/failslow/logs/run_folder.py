@@ -25,7 +25,9 @@ def find_run(path: Path) -> Path:
     node_zero = real.parent / f"{real.name.rpartition('_rank')[0]}_rank0"
     runs = sorted(path.glob("log_*_rank0"), reverse=True)
     for folder in [path, node_zero, path / "latest", *runs]:
-        started = (folder / "run.json").is_file() and (folder != path or not node_zero.is_dir())
+        started = (folder / "run.json").is_file() and (
+            folder.resolve() == node_zero or folder != path or not node_zero.is_dir()
+        )
         if (folder / STEPS_FILE).is_file() or started:
             return folder
     raise UserError(
@@ -106,6 +108,7 @@ class RunFolder(Source):
     def recorded_episodes(self) -> list[Episode]:
         """After a pass, those still open reach to the run's last step."""
         episodes: dict[int, Episode] = {}
+        superseded = []
         for number, line in self._lines("events.jsonl"):
             if "slowdown_" not in line:
                 continue
@@ -113,12 +116,15 @@ class RunFolder(Source):
                 fields = json.loads(line)
                 if fields["event"] in ("slowdown_detected", "slowdown_ended"):
                     episode = _episode(fields, episodes)
+                    # Steps repeat after a crash, so two episodes may be detected at the same one.
+                    if (earlier := episodes.get(episode.detected_step)) and earlier.ended:
+                        superseded.append(earlier)
                     episodes[episode.detected_step] = episode
             except _MALFORMED:
                 self.note("Skipped a cut-off or garbled line of events.jsonl", number)
         return [
             e if e.ended else replace(e, last_step=max(e.last_step, self._last_step))
-            for e in episodes.values()
+            for e in (*superseded, *episodes.values())
         ]
 
 

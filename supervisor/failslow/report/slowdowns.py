@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections import defaultdict
 from dataclasses import dataclass, field
 
@@ -15,7 +14,6 @@ from failslow.report.timeline import Stretch, row_of, usual_ms
 # How many rows give the step time on either side of a change, and before a fault.
 _NEAR_ROWS, _HEALTHY_ROWS = 8, 20
 _CLEARLY_SLOW = 1.1
-_DRILLED_SLOTS = re.compile(r"slots? \[?(\d{1,9})(?:, (\d{1,9}))?")
 
 
 @dataclass(frozen=True)
@@ -70,8 +68,8 @@ def find_drills(rows: np.ndarray, records: Records) -> list[Drill]:
     starts = [row_of(rows, event.step or 0, event.generation) for event in events]
     drills = []
     for event, start, stop in zip(events, starts, [*starts[1:], len(rows) - 1], strict=False):
-        if slots := [slot for pair in _DRILLED_SLOTS.findall(event.message) for slot in pair]:
-            drills.append(Drill(frozenset(map(int, filter(None, slots))), start, stop + 1))
+        if event.slots:
+            drills.append(Drill(frozenset(event.slots), start, stop + 1))
     return drills
 
 

@@ -1,0 +1,79 @@
+"""The manual says what the code does."""
+
+import re
+import shlex
+import subprocess
+from pathlib import Path
+
+import click
+
+from failslow.cli import main, run
+from failslow.control import keys
+from failslow.control.record import Stage
+from scripts.flag_tables import tables
+
+ROOT = Path(__file__).parents[2]
+REFERENCE = (ROOT / "docs" / "reference.md").read_text()
+PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+SOURCE = "".join(
+    path.read_text()
+    for folder in ("supervisor", "megatron_patches")
+    for path in (ROOT / folder).rglob("*.py")
+)
+
+
+def long_options(command):
+    return {word for option in command.params for word in option.opts if word.startswith("--")}
+
+
+def test_the_reference_has_every_setting_with_its_help_and_default():
+    for table in tables():
+        assert table in REFERENCE, "Paste in the output of scripts/flag_tables.py"
+    assert not [
+        flag for flag in long_options(run.main) - {"--version"} if f"`{flag}`" not in REFERENCE
+    ]
+
+
+def test_the_reference_has_every_command_key_and_state():
+    context = click.Context(main.main)
+    for name in main.main.list_commands(context):
+        (row,) = re.findall(rf"^\| `{name}[ `].*", REFERENCE, re.M)
+        options = long_options(main.main.get_command(context, name)) - {"--logdir", "--redis"}
+        assert not [option for option in options if option not in row]
+    names = [value for name, value in vars(keys).items() if name.isupper() and ":" not in value]
+    assert not [word for word in (*names, *Stage) if f"`{word}" not in REFERENCE]
+
+
+def test_the_reference_has_every_event_and_no_other():
+    section = REFERENCE.partition("### Events")[2].partition("\n## ")[0]
+    cells = re.findall(r"^\| (`.*?) \|", section, re.M)
+    documented = set(re.findall(r"`(\w+)`", " ".join(cells)))
+    written = set(re.findall(r'(?:(?:event|notice|_warn|_say)\(\s*|event=)"(\w+)"', SOURCE))
+    assert written <= documented
+    assert not [event for event in documented if f'"{event}"' not in SOURCE]
+
+
+def test_links_and_make_targets_exist():
+    makefile = (ROOT / "Makefile").read_text()
+    for page in PAGES:
+        for target in re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name} links to {target}"
+        for target in re.findall(
+            r"(?:`|^)make ([a-z][\w-]*)(?=`| [A-Z]| +#|$)", page.read_text(), re.M
+        ):
+            assert f"\n{target}:" in makefile, f"{page.name} names make {target}"
+
+
+def test_the_runbooks_commands_work(supervisor):
+    runbook = (ROOT / "docs" / "runbook.md").read_text()
+    job = supervisor(*shlex.split(re.search(r"^\$ failslow-run (.*)", runbook, re.M)[1]))
+    job.wait_running()
+    for line in "".join(re.findall(r"```sh\n(.*?)```", runbook, re.S)).splitlines():
+        words = shlex.split(line.replace("redis-cli", f"redis-cli -p {job.port}"))
+        done = subprocess.run(words, cwd=job.folder, env=job.env, capture_output=True, text=True)
+        assert done.returncode == 0 and "ERR" not in done.stdout, f"{line}: {done.stderr}"
+        if line == "failslow stop":
+            job.finish()
+    assert not job.events("request_refused")
+    assert job.events("generation_started")[-1]["layers"] == [6, 2]
+    assert (job.folder / "report.html").exists()

@@ -25,6 +25,11 @@ from failslow.errors import UserError
 Batch = dict[str, torch.Tensor]
 
 
+class _Config(GPTDatasetConfig):
+    # Newer releases derive it in a property, which this makes writable again.
+    split_matrix: Any = None
+
+
 class _CountingDocuments(MockGPTLowLevelDataset):
     """Each document counts upwards from its own first token, which a model can learn."""
 
@@ -76,7 +81,7 @@ def _null_tokenizer(vocab_size: int) -> Any:
 
 def build_datasets(settings: TrainerSettings, cache: Path) -> tuple[GPTDataset, GPTDataset | None]:
     """The training and validation sets. With a process group, every rank must call this."""
-    config = GPTDatasetConfig(
+    config = _Config(
         random_seed=settings.seed,
         sequence_length=settings.seq_length,
         blend=([str(settings.data_path)], None) if settings.data_path else None,

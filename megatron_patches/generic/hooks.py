@@ -3,6 +3,7 @@
 import functools
 import importlib
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -38,12 +39,17 @@ def attach(recorder: Recorder) -> None:
     _wrap(
         _BaseDataLoaderIter,
         "__next__",
-        lambda *_: recorder.loading_begins(),
-        lambda *_: recorder.loading_ends(),
+        lambda *_: recorder.loading_begins() if _in_main_thread() else None,
+        lambda *_: recorder.loading_ends() if _in_main_thread() else None,
     )
     _hook_ddp(recorder)
     after_import(_FSDP, functools.partial(_hook_fully_shard, recorder))
     after_import(_FSDP, functools.partial(_hook_fsdp1, recorder))
+
+
+def _in_main_thread() -> bool:
+    """A thread that fetches batches ahead does not hold the step up."""
+    return threading.current_thread() is threading.main_thread()
 
 
 def _wrap(owner: Any, name: str, before: Callback | None, after: Callback | None) -> None:

@@ -89,9 +89,9 @@ class Recorder:
             self._enter("step" if torch.is_grad_enabled() else "evaluation")
         self._begin_pass("forward_ms")
         first = args[0] if args else kwargs.get("input_ids")
-        is_text = isinstance(first, torch.Tensor) and first.dtype in (torch.int64, torch.int32)
-        if self.stopwatch and is_text:
-            self.stopwatch.count_tokens(first.numel())
+        if self.stopwatch and first is not None and isinstance(first, torch.Tensor):
+            if first.dtype in (torch.int64, torch.int32):
+                self.stopwatch.count_tokens(first.numel())
 
     @_hook
     def forward_ends(self) -> None:
@@ -193,7 +193,9 @@ class Recorder:
             self._optimizer = None
             if self.stopwatch:
                 self.stopwatch.stop("optimizer_ms")
-                if self.automatic and self._has_gradients:
+                # Reading an event would spoil the capture of a CUDA graph.
+                capturing = self._gpu and torch.cuda.is_current_stream_capturing()
+                if self.automatic and self._has_gradients and not capturing:
                     self._end_step(self.stopwatch)
 
     def _begin_pass(self, span: Span) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import is_alive
+from tests.harness import cluster_arguments, free_port, is_alive
 
 SCRIPT = Path(__file__).with_name("ddp_script.py")
 TWO_RANKS = ("--nproc-per-node", 2)
@@ -139,6 +139,35 @@ def test_a_signal_reaches_the_scripts_own_handler(supervisor, launcher):
     assert {path.name for path in job.folder.glob("signal*")} == {"signal0", "signal1"}
     assert "could not be saved" not in job.console()
     assert not (job.folder / "merged").exists()
+
+
+ACCELERATED = """
+import accelerate, torch
+accelerator = accelerate.Accelerator()
+model = torch.nn.Linear(4, 1)
+model, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), lr=0.1))
+for _ in range(5):
+    accelerator.backward(model(torch.randn(2, 4)).sum())
+    optimizer.step()
+print(type(model).__name__, accelerator.process_index, "of", accelerator.num_processes)
+accelerator.end_training()
+"""
+
+
+@slow
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_a_launcher_on_each_of_two_nodes(supervisor, tmp_path, launcher):
+    (tmp_path / "script.py").write_text(ACCELERATED)
+    command = ("--launcher", launcher, "--on-success", "touch merged", "--", tmp_path / "script.py")
+    options = {"port": free_port(), "env": {"HF_HOME": str(tmp_path)}}
+    nodes = [
+        supervisor(*cluster_arguments(2, n), *command, name=f"node{n}", **options) for n in (0, 1)
+    ]
+    for rank, node in enumerate(nodes):
+        node.finish()
+        assert f"DistributedDataParallel {rank} of 2" in node.output()
+        assert (node.folder / "merged").exists() == (rank == 0)
+    assert len(nodes[0].steps()) == 5
 
 
 HAND_WRITTEN = """

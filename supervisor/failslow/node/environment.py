@@ -33,6 +33,9 @@ def base_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
         env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if job.settings.device == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
+    if job.kind == "script" and job.device == "cpu":
+        # Without it, each rank of an Accelerator would train a model of its own.
+        env.setdefault("ACCELERATE_USE_CPU", "true")
     if job.settings.probe and (probe := probe_path()):
         env["LD_PRELOAD"] = ":".join(filter(None, [str(probe), env.get("LD_PRELOAD")]))
         if job.settings.device_timing:

@@ -28,7 +28,7 @@ _LOOP = {
     "setup_model_and_optimizer": (),
     "load_checkpoint": (),
     "build_train_valid_test_data_loaders": (),
-    "train": ("model", "optimizer", "opt_param_scheduler", "checkpointing_context"),
+    "train": ("model", "optimizer", "opt_param_scheduler", "config", "checkpointing_context"),
     "train_step": ("forward_backward_func", "iteration"),
     "evaluate_and_print_results": (),
     "save_checkpoint": ("iteration", "non_persistent_ckpt"),

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size
+from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.training import global_vars, training
 
 from failslow.errors import UserError
@@ -86,7 +87,12 @@ class Run:
         return built
 
     def load_checkpoint(self, call: Call) -> Any:
-        return (0, 0) if self._resume.source == "memory" else call.proceed()
+        if self._resume.source == "memory":
+            return (0, 0)
+        if self._arguments.resumes_after is not None:
+            # After a NaN, Megatron saves a half-finished diagnosis too. Resuming that only fails.
+            get_rerun_state_machine().validate_state_dict = lambda *_, **__: False
+        return call.proceed()
 
     def build_train_valid_test_data_loaders(self, call: Call) -> Any:
         loader, *others = call.proceed()
@@ -96,6 +102,9 @@ class Run:
     def train(self, call: Call) -> Any:
         session = self._session
         self._loop = {name: call.arguments[name] for name in _LOOP_STATE if name in call.arguments}
+        if session.assignment.job.device == "cpu":
+            # Unlike NCCL, Gloo would go on sending from the freed memory.
+            call.arguments["config"].deallocate_pipeline_outputs = False
         self._balance.begin(session.micro_batches)
         if self._loop["optimizer"] is not None:
             instrument(session, self._loop["model"], self._loop["optimizer"])

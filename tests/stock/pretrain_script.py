@@ -55,6 +55,9 @@ def build_model(pre_process=True, post_process=True, config=None, vp_stage=None,
 def masked_loss(mask, losses):
     total, tokens = (losses.float() * mask).sum(), mask.sum()
     report = torch.stack([total.detach(), tokens])
+    if os.path.exists("glitch"):
+        os.remove("glitch")
+        total = total * torch.nan
     if os.environ.get("REDUCE_IN_LOSS"):
         torch.distributed.all_reduce(report, group=parallel_state.get_data_parallel_group())
     return total, tokens.int(), {"lm loss": report}

@@ -147,19 +147,14 @@ def test_a_job_without_save_is_refused_what_it_cannot_take_and_trains_on(start):
 
 @on_checkout
 def test_virtual_stages_are_measured_and_restart_through_the_disk(start):
-    job = start(
-        *PP2,
-        *SAVING,
-        "--num-layers-per-virtual-pipeline-stage",
-        1,
-        "--no-overlap-p2p-communication",
-    )
+    job = start("--preflight", *PP2, *SAVING, "--num-layers-per-virtual-pipeline-stage", 1)
     assert layers(job) == [[0, 2], [1, 3]]
     assert "virtual pipeline stages" in job.command("repartition", "1,3").stderr
     job.must("restart")
     assert all(worker["compute_ms"] > 0 for worker in job.advance(2)["workers"])
     job.stop()
     assert job.events("generation_started")[1]["source"] == "disk"
+    assert [event for event in job.events() if "preflight" in event["event"]]
 
 
 @on_checkout
@@ -216,3 +211,15 @@ def test_a_ramp_refuses_shifts_and_old_format_checkpoints_resume(start):
     job.stop()
     assert [step["step"] for step in job.steps()] == list(range(1, len(job.steps()) + 1))
     assert all(samples == 8 * step for step, (samples, _) in logged(job).items())
+
+
+@on_checkout
+def test_a_passing_nan_costs_one_restart(start):
+    job = start(*ONE, *SAVING)
+    job.wait_running(step=2)
+    (job.folder / "glitch").touch()
+    job.wait_running(generation=2)
+    job.advance(2)
+    job.stop()
+    assert len(job.events("worker_failed")) == 1 and starts(job)[1] >= 2
+    assert all(loss < 10 for loss in job.losses().values())

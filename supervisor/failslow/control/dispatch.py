@@ -231,7 +231,7 @@ class Dispatcher:
         words = [
             f"slots {list(drill.slots)} at {drill.megabits:g} Mbit/s"
             if drill.megabits
-            else f"slot {drill.slots[0]} {drill.factor:g} times slower"
+            else f"slot {drill.slots[0]} slowed by a factor of {drill.factor:g}"
             for drill, _ in drills
         ]
         message = f"Drills: {'; '.join(words) or 'none'}"

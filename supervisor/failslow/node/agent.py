@@ -220,6 +220,7 @@ class Agent:
             memory_folder=self._memory_folder,
         )
         self._crew = Crew(self._site, assignment, node)
+        self._crew.telemetry.set_device_timing(order.device_timing)
 
     def _beat(self) -> None:
         if self._crew:

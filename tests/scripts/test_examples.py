@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.harness import BIN, clean_environment, free_port
+from tests.harness import BIN, PATIENCE_SECONDS, clean_environment, free_port
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = ("--width", 16, "--heads", 2, "--layers", 1, "--context", 8, "--batch-size", 8)
@@ -61,22 +61,24 @@ def test_supervision_does_not_change_what_the_character_gpt_learns(supervisor, t
 
 
 def test_the_fsdp_trainer_survives_a_kill_and_saves_on_a_signal(supervisor, text):
-    job = supervisor(*TWO_RANKS, "--", *fsdp(text, "--steps", 10**6, "--save-every", 20))
-    status = job.wait_running(step=25)
+    job = supervisor(*TWO_RANKS, "--", *fsdp(text, "--steps", 10**6, "--save-every", 50))
+    status = job.wait_running(step=2)
     assert all(worker["compute_ms"] > 0 and worker["wait_ms"] > 0 for worker in status["workers"])
     refused = job.command("repartition", "1")
     assert refused.returncode and "not a Megatron job" in refused.stderr
     # Away from a save, so that some steps are made twice.
-    job.wait_for(lambda: 2 <= job.steps()[-1]["step"] % 20 <= 10)
+    job.wait_for(lambda: (step := job.steps()[-1]["step"]) > 50 and 2 <= step % 50 <= 20)
     os.kill(status["workers"][1]["pid"], signal.SIGKILL)
     reached = job.wait_for_event("worker_failed") and job.steps()[-1]["step"]
     job.wait_running(generation=2, step=reached + 2)
     job.process.send_signal(signal.SIGTERM)
-    job.finish(128 + signal.SIGTERM)
+    # Not finish(): the killed rank's peer may have printed a traceback.
+    assert job.process.wait(PATIENCE_SECONDS) == 128 + signal.SIGTERM
 
     steps = job.steps()
     first, second = ({s["step"]: s["loss"] for s in steps if s["generation"] == g} for g in (1, 2))
-    assert min(second) % 20 == 1 < min(second)
+    resumed_after = job.events("generation_started")[1]["step"]
+    assert resumed_after == min(second) - 1 >= 50
     repeated = first.keys() & second.keys()
     assert repeated and all(first[step] == second[step] for step in repeated)
     assert (job.folder / f"fsdp_checkpoints/step_{max(second):09d}/.metadata").exists()

@@ -73,7 +73,8 @@ class Vigil:
             if record.target is None and not record.stepped:
                 record.plan = plan
             log_folders.amend(self._journal.folder, {"layout": dataclasses.asdict(facts.layout)})
-        if not record.announced and (facts or record.stepped or self._job.kind != "megatron"):
+        will_tell = self._job.kind == "megatron" or (self._job.kind == "script" and record.facts)
+        if not record.announced and (facts or record.stepped or not will_tell):
             record.announced = True
             self._announce(
                 record.target or record.plan, facts.step if facts else launch.resume.step

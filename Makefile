@@ -1,22 +1,22 @@
-PYTHON ?= python3
+export PYTHON ?= python3
 BIN := .venv/bin
 # scripts/setup.sh puts programs from conda-forge here when it cannot use apt.
-export PATH := $(CURDIR)/$(BIN):$(PATH):$(CURDIR)/.tools/conda/bin
+export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
 .PHONY: setup test-setup run demo test test-slow test-compat test-cuda-abi test-gpu lint chaos bench
 
 setup:
-	@PYTHON="$(PYTHON)" scripts/setup.sh
+	@scripts/setup.sh
 
 # With too few GPUs for four ranks, the job runs on the CPU.
 run: setup
-	@device=auto; failslow-run --tp 2 --pp 2 --dry-run $(ARGS) >/dev/null 2>&1 || device=cpu; \
-	exec failslow-run --tp 2 --pp 2 --device $$device --fresh-if-finished $(ARGS)
+	@device=auto; $(BIN)/failslow-run --tp 2 --pp 2 --dry-run $(ARGS) >/dev/null 2>&1 || device=cpu; \
+	exec $(BIN)/failslow-run --tp 2 --pp 2 --device $$device --fresh-if-finished $(ARGS)
 
 demo: setup
 	$(BIN)/python -m benchmarks.demo
 
-test-setup: setup
+test-setup:
 	@scripts/setup.sh test
 
 test: test-setup
@@ -37,9 +37,9 @@ test-cuda-abi: test-setup
 # In the Python that has the machine's CUDA build of PyTorch, as NVIDIA's image does.
 test-gpu:
 	@scripts/setup.sh gpu
-	.venv-gpu/bin/pytest -m gpu $(ARGS)
+	.venv-gpu/bin/pytest -m gpu $$(grep -rl "mark.gpu" tests --include="test_*.py") $(ARGS)
 
-lint: setup
+lint: test-setup
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

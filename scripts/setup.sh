@@ -36,32 +36,33 @@ need() {
   apt_install "$2" || { [ -n "${3:-}" ] && conda_install "$3"; } || return 1
 }
 
-if [ "${1:-}" = test ]; then
-  need cmake cmake cmake || fail "install cmake"
-  need git git git || fail "install git"
-  # The tests that need one of these say so when they skip.
-  need ip iproute2 || true
-  need shellcheck shellcheck shellcheck || true
-  need promtool prometheus prometheus || true
-  # Ubuntu's chromium is only a stub for a snap.
-  grep -qs '^ID=debian' /etc/os-release && { need chromium chromium || true; }
-  exit 0
-fi
-
 "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
   fail "failslow needs Python 3.11 or later. Name one with: make PYTHON=python3.11 ..."
 need redis-server redis-server redis-server || fail "install redis-server from apt or conda-forge"
 need g++ g++ || fail "install g++, which builds the NCCL probe"
 
-venv=.venv options=() packages=(--requirement requirements-dev.txt)
-if [ "${1:-}" = gpu ]; then
-  venv=.venv-gpu options=(--system-site-packages) packages=(pytest pytest-timeout hypothesis)
+mode=${1:-run} venv=.venv options=() packages=(--requirement requirements-dev.txt)
+if [ "$mode" != run ]; then
+  need cmake cmake cmake || fail "install cmake"
+  need git git git || fail "install git"
 fi
+if [ "$mode" = test ]; then
+  packages+=(--requirement requirements-test.txt)
+  # The tests that need one of these say so when they skip.
+  need ip iproute2 || true
+  need shellcheck shellcheck shellcheck || true
+  need promtool prometheus prometheus || true
+  # Ubuntu's chromium is only a stub for a snap.
+  if grep -qs '^ID=debian' /etc/os-release; then need chromium chromium || true; fi
+elif [ "$mode" = gpu ]; then
+  venv=.venv-gpu options=(--system-site-packages) packages=(pytest pytest-timeout)
+fi
+
 wanted=$({
   pwd
-  find pyproject.toml setup.py requirements-dev.txt ncclprobe -type f -print0 | sort -z | xargs -0 cat
+  find pyproject.toml setup.py requirements-*.txt ncclprobe -type f -print0 | sort -z | xargs -0 cat
 } | sha256sum)
-[ "$(cat "$venv/.installed" 2>/dev/null)" = "$wanted" ] && exit 0
+[ "$(cat "$venv/.installed-$mode" 2>/dev/null)" = "$wanted" ] && exit 0
 
 echo "setup: installing failslow and its packages in $venv"
 if [ ! -x "$venv/bin/pip" ]; then
@@ -71,4 +72,4 @@ if [ ! -x "$venv/bin/pip" ]; then
   "$python" -m venv "${options[@]}" "$venv"
 fi
 "$venv/bin/pip" install --quiet "${packages[@]}" --editable .
-echo "$wanted" >"$venv/.installed"
+echo "$wanted" | tee "$venv/.installed-run" >"$venv/.installed-$mode"

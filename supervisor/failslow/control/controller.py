@@ -178,7 +178,7 @@ class Controller:
 
     def _take_step(self, step: FinishedStep) -> None:
         self._pace.add(step)
-        self._vigil.step_seconds = (self._pace.step_ms or 0) / 1000
+        self._vigil.deadlines.step_seconds = (self._pace.step_ms or step.measured.time_ms) / 1000
         self._startup_ms = self._startup_ms or (self._now - self._began) * 1000
         self._journal.step(step)
         self._lifecycle.step_finished(step.measured)

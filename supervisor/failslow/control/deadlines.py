@@ -14,6 +14,8 @@ class Deadlines:
     def __init__(self, settings: Settings, now: float) -> None:
         self._settings = settings
         self._longest: dict[str, float] = {}
+        self.step_seconds = 0.0
+        """As the trainer reports it. It stands in until a step has been watched to its end."""
         self.restart(now)
 
     def restart(self, now: float) -> None:
@@ -37,10 +39,11 @@ class Deadlines:
         is_step = phase == "step"
         if given := self._settings.hang_timeout if is_step else self._settings.phase_timeout:
             return given
-        if phase not in self._longest:
+        longest = self._longest.get(phase, self.step_seconds or None if is_step else None)
+        if longest is None:
             return UNSEEN_SECONDS
         factor, least = _STEP_RULE if is_step else _OTHER_RULE
-        return max(least, factor * self._longest[phase])
+        return max(least, factor * longest)
 
     def overdue(self, now: float, suspended: bool) -> str | None:
         """The phase that has run out of time. A suspended worker is not busy, in any phase."""

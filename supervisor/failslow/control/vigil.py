@@ -33,7 +33,6 @@ class Vigil:
         self._job, self._record, self._roster, self._journal = job, record, roster, journal
         self._communicators = communicators
         self.deadlines = Deadlines(job.settings, now)
-        self.step_seconds = 0.0
         self._overdue = ""
         self._warned_of_hang = self._warned_of_folder = False
         self._waiting_notices = 0
@@ -111,7 +110,7 @@ class Vigil:
 
         # A silent agent whose workers still train has only lost its line to Redis.
         stalled = self.deadlines.quiet(now) > max(
-            self._job.settings.node_timeout, 3 * self.step_seconds
+            self._job.settings.node_timeout, 3 * self.deadlines.step_seconds
         )
         for node in self._roster.absent(now):
             status = self._roster.status(node)

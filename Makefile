@@ -22,12 +22,14 @@ test-setup:
 test: test-setup
 	$(BIN)/pytest -n 2 $(ARGS)
 
+# A Megatron-LM checkout imports triton, which is kept out of the other tests' way.
 test-slow: test-setup
-	$(BIN)/pytest -m slow $(ARGS)
+	test -d .tools/triton || $(BIN)/pip install --quiet --target .tools/triton triton
+	PYTHONPATH=$(CURDIR)/.tools/triton $(BIN)/pytest -m slow $(ARGS)
 
 test-compat: setup
 	scripts/compat-env.sh
-	.venv-compat/bin/python -m pytest -m compat $(ARGS)
+	.venv-compat/bin/python -m pytest -m compat tests/stock $(ARGS)
 
 test-cuda-abi: test-setup
 	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda

@@ -10,7 +10,7 @@ from megatron_patches import gloo_probe
 
 def exchange_device() -> torch.device:
     """Where tensors must be for the default process group."""
-    if "nccl" in dist.get_backend():
+    if "nccl" in dist.get_backend_config():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
 

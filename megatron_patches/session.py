@@ -44,6 +44,8 @@ class Session:
         self._ballot: Ballot | None = None
         self._routine = False
         self._step_began_ns = time.monotonic_ns()
+        # Were a barrier the first collective, PyTorch would guess the GPU from the global rank.
+        on_any_rank(False)
 
     def catch_stop_signals(self) -> None:
         """Schedulers signal every process of a job, and not only its supervisor."""

@@ -25,7 +25,7 @@ def secure_state(
     folder = assignment.handover_folder(assignment.launch.generation)
 
     def in_memory() -> bool:
-        with session.phase("save"):
+        with session.phase("handover"):
             return state is not None and hand_over(folder, state, progress)
 
     if session.stop == Stop.HAND_OVER and not finished and in_memory():

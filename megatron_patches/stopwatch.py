@@ -64,9 +64,9 @@ class _DeviceTimes:
             self._spans.append((span, start, end))
 
     def end_step(self) -> dict[str, float]:
-        """The latest sampled step's times, once the GPU has got through it."""
+        """A sampled step's times come with the next step, by when every GPU has got through it."""
         times: dict[str, float] = collections.defaultdict(float)
-        if all(end.query() for _, _, end in self._spans):
+        if not self.sampling and all(end.query() for _, _, end in self._spans):
             for span, start, end in self._spans:
                 times[span] += start.elapsed_time(end)
                 self._spare += (start, end)

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedObject
@@ -32,6 +33,10 @@ class Checkpoints:
         with_rng = manifest.layout == self._job.layout
         loaded = dist_checkpointing.load(self._sharded_state(with_rng, loading=True), str(folder))
         self._model.module.load_state_dict(loaded["model"])
+        adam = loaded["optimizer"].get("optimizer", loaded["optimizer"])
+        if type(self._optimizer.optimizer).__module__.startswith("torch."):
+            # Megatron 0.16 leaves the count out while it is 0, and PyTorch's Adam needs it.
+            adam["state"].setdefault("common_step", torch.tensor(0.0))
         self._optimizer.load_state_dict(loaded["optimizer"])
         if with_rng:
             restore_rng(loaded["rng"])

@@ -14,7 +14,7 @@ from failslow.measure import HardwareTest
 
 HEARTBEAT_SECONDS = 1.0
 
-Phase = Literal["startup", "step", "evaluation", "save", "test"]
+Phase = Literal["startup", "step", "evaluation", "save", "handover", "test"]
 Remedy = Literal[
     "stop", "save", "restart", "repartition", "handover", "rebalance", "reassign", "test"
 ]
@@ -175,6 +175,8 @@ class NodeStatus(Message):
     """Sent until the agent is a member."""
     order_seen: int = 0
     warm: bool = False
+    """New workers could start at once."""
+    cannot_warm: str = ""
     free_port: int = 0
     shares_checkpoints: bool = False
     shm_room: int = 0

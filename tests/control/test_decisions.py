@@ -35,7 +35,8 @@ def test_a_step_deadline_is_learned_from_the_run():
 def test_a_long_save_is_no_hang_and_does_not_stretch_the_step_deadline():
     deadlines = Deadlines(Settings(), 0)
     now = stepping(deadlines, 4)
-    deadlines.observe(10, ["save", "step"], now)
+    deadlines.observe(9, ["save", "step"], now)
+    deadlines.observe(10, ["save"], now)
     assert deadlines.overdue(now + UNSEEN_SECONDS - 1, suspended=False) is None
     assert deadlines.overdue(now + UNSEEN_SECONDS + 1, suspended=False) == "save"
     assert deadlines.overdue(now + 31, suspended=True) == "save"

@@ -62,6 +62,18 @@ def test_a_newer_request_is_not_erased_even_with_the_same_values(client, desk):
     assert len(desk.take(2)) == 1
 
 
+def test_a_request_made_while_the_controller_was_away_is_not_erased(client, desk):
+    waiting = ask_for_3_and_5(client, desk)
+    client.mset({"pp_num_layers_0": 6, "pp_num_layers_1": 2, "terminate_ctl": 321})
+    desk.restore([waiting], EVEN)
+    assert [(r.change.layers, r.disk) for r in desk.take(2)] == [((6, 2), True)]
+
+
+def test_a_bare_restart_keeps_whatever_split_is_in_force_by_then(client, desk):
+    client.set("terminate_ctl", 123)
+    assert [request.change for request in desk.take(2)] == [Plan()]
+
+
 def test_a_key_for_a_stage_that_does_not_exist_is_refused_once(client, desk, refusals):
     client.mset({"pp_num_layers_2": 1, "terminate_ctl": 123})
     assert desk.take(2) == []

@@ -57,6 +57,7 @@ def test_two_gpus_repartition_over_nccl(on_gpus):
     job = on_gpus(2, *arguments)
     job.wait_running(step=10)
     job.must("repartition", "1,3")
+    job.must("reassign", "1,0")
     job.must("repartition", "3,1", "--disk")
     job.stop()
     assert not job.events("probe_silent")

@@ -56,6 +56,10 @@ def test_layers_move_between_nodes_that_share_no_folder(node, reference):
     assert all(list(each.logdir.glob("checkpoints/parts/*/*.distcp")) for each in (first, second))
     reference.check(PP2_DP2, first.losses())
 
+    for again in [node(rank, "--nproc-per-node", 2) for rank in (0, 1)]:
+        again.finish(1)
+        assert "was saved in parts" in again.console()
+
 
 def test_lost_and_drained_nodes_are_replaced(node, reference, tmp_path):
     shared = ("--ckpt-dir", tmp_path / "shared", "--save-interval", 10, "--node-timeout", 3)

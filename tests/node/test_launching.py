@@ -79,6 +79,22 @@ def test_the_rank_is_asked_first_and_its_loaders_live_until_it_has_saved(supervi
     assert (job.folder / "saved").read_text() == "None"
 
 
+def test_a_stop_that_a_script_ignores_ends_after_the_grace(supervisor, script):
+    deaf = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN)\n"
+    job = supervisor("--grace", 1, *script(deaf, WAIT))
+    number_in(job, "started0")
+    assert job.command("stop").returncode == 1
+    job.finish(1)
+
+
+def test_two_jobs_that_start_together_never_share_a_redis(supervisor, script, tmp_path):
+    port = free_port()
+    jobs = [supervisor(*script(WAIT), name=name, port=port) for name in "ab"]
+    wait_until(lambda: any(job.process.poll() for job in jobs), "one to give way")
+    (tmp_path / "go").touch()
+    assert sorted(job.process.wait() for job in jobs) == [0, 2]
+
+
 def test_it_works_as_pid_1(supervisor, script):
     prefix = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
     if subprocess.run([*prefix, "true"], capture_output=True).returncode:

@@ -99,8 +99,11 @@ class Controller:
         self._dispatcher.end_drills_on(node)
 
     def generation_cleared(self) -> None:
-        for step in self._joiner.flush():
-            self._take_step(step)
+        steps = self._joiner.flush()
+        # A step that only some nodes finished is no reason to give up the state in memory.
+        if self._record.resume.source != "memory":
+            for step in steps:
+                self._take_step(step)
 
     def _turn(self) -> None:
         record, reports, requests = self._record, list[Report](), list[Request]()
@@ -235,12 +238,9 @@ class Controller:
         if record.stage == Stage.FINISHING:
             command = self._success_command or SuccessCommand(self._job, self._journal)
             self._success_command = command
-            signals = [
-                status.signal for status in self._roster.statuses() if status and status.signal
-            ]
-            if signals:
+            if status := self._roster.signalled():
                 command.cancel()
-                self._lifecycle.exit(128 + signals[0], "Stopped by a signal during --on-success")
+                self._lifecycle.exit(128 + status.signal, "Stopped by a signal during --on-success")
             elif outcome := command.outcome():
                 self._lifecycle.exit(*outcome)
         if record.stage == Stage.ENDED and not self._end_recorded:

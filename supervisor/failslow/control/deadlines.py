@@ -22,15 +22,19 @@ class Deadlines:
         """Nothing of an earlier generation's hang, or of a time when nobody was heard, remains."""
         self._activity, self._progress_at = -1, now
         self._phases: frozenset[str] = frozenset()
+        self._unfinished: dict[str, float] = {}
 
     def observe(self, activity: int, phases: Iterable[str], now: float) -> None:
         """`activity` changes whenever any rank gets further."""
         if activity != self._activity:
             # While some ranks save or evaluate, the others only wait for them.
             for phase in self._phases - {"step"} or self._phases:
-                self._longest[phase] = max(self._longest.get(phase, 0), self.quiet(now))
+                self._unfinished[phase] = max(self._unfinished.get(phase, 0), self.quiet(now))
             self._activity, self._progress_at = activity, now
         self._phases = frozenset(phases)
+        # Ranks enter a phase one by one, so only one that has ended says how long it takes.
+        for phase in self._unfinished.keys() - (self._phases - {"step"}):
+            self._longest[phase] = max(self._longest.get(phase, 0), self._unfinished.pop(phase))
 
     def quiet(self, now: float) -> float:
         return now - self._progress_at

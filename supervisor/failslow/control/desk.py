@@ -88,9 +88,8 @@ class Desk:
         """Show again the request that was under way when Redis was lost."""
         for request in waiting:
             if request.action == "restart":
-                self._write_split(request.change.layers or plan.layers)
                 code = keys.RESTART_ON_DISK if request.disk else keys.RESTART_IN_MEMORY
-                self._client.set(keys.TERMINATE_CTL, code, ex=_SEEN_SECONDS)
+                self._write_split(request.change.layers or plan.layers, code)
 
     def _read(self, key: str) -> str | None:
         """Unlike GET, MGET takes a key of another type for a missing one."""
@@ -145,13 +144,13 @@ class Desk:
         self._counts.append(change.micro_batches)
         return request.model_copy(update={"change": change})
 
-    def _write_split(self, layers: tuple[int, ...]) -> None:
+    def _write_split(self, layers: tuple[int, ...], control: str = keys.NO_REQUEST) -> None:
         split = _split_keys(layers)
 
         def write(pipe: Any, new: list[str]) -> None:
             if keys.TERMINATE_CTL in new and self._read(keys.TERMINATE_CTL) != keys.NO_REQUEST:
                 return
-            pipe.set(keys.TERMINATE_CTL, keys.NO_REQUEST, ex=_SEEN_SECONDS)
+            pipe.set(keys.TERMINATE_CTL, control, ex=_SEEN_SECONDS)
             half_typed = any(name != keys.TERMINATE_CTL for name in new)
             for name, value in split.items():
                 pipe.set(name, value, ex=_SEEN_SECONDS, nx=half_typed)

@@ -67,7 +67,11 @@ class Dispatcher:
                 raise Refusal("Training is over")
             if request.action == "stop":
                 self._stops.append(request)
-                self._lifecycle.end(Ending(code=0, reason="Stopped by the operator"))
+                # A script that can only be signalled may never stop.
+                can_be_asked = "stop" not in record.facts.refusals if record.facts else False
+                deadline = None if can_be_asked else now + self._job.settings.grace
+                reason = "Stopped by the operator"
+                self._lifecycle.end(Ending(code=0, reason=reason, deadline=deadline))
             elif request.action == "inject":
                 self._inject(request, now)
                 self._answer(request, None, False)
@@ -124,8 +128,9 @@ class Dispatcher:
             request = record.queue[0]
             if record.active or record.ending or len(nodes) < self._job.nnodes:
                 return
-            # Imports are paid for while the old workers still train.
-            if request.action in ("restart", "drain") and not all(node.warm for node in nodes):
+            # Imports are paid for, and the last restart's memory is freed, before any stop.
+            unready = any(node.handover or not (node.warm or node.cannot_warm) for node in nodes)
+            if request.action in ("restart", "drain") and unready:
                 return
             del record.queue[0]
             try:
@@ -147,6 +152,8 @@ class Dispatcher:
         if request.action == "rebalance":
             record.active, record.target = request, target
             return record.direct(micro_batches=target.micro_batches)
+        if problem := max(node.cannot_warm for node in nodes):
+            raise Refusal(f"New workers could not be started. Their imports failed: {problem}")
         if request.action == "restart":
             stop = self._way_to_restart(request, nodes, target)
             how = "in memory" if stop == Stop.HAND_OVER else "on disk"

@@ -122,18 +122,29 @@ class Lifecycle:
         for conflict in conflicts:
             self._journal.event("node_refused", conflict, "warning", reason=conflict)
         record.instruct(members=tuple(roster.members), dismissed=dict(roster.dismissed))
-        for node, status in enumerate(roster.statuses()):
-            if status and status.signal:
-                reason = f"Stopped by signal {status.signal} on node {node}"
-                deadline = self._now + self._job.settings.grace
-                code = 128 + status.signal
-                self.end(Ending(code=code, reason=reason, signal=status.signal, deadline=deadline))
+        if status := roster.signalled():
+            number, deadline = status.signal, self._now + self._job.settings.grace
+            reason = f"Stopped by signal {number} on {status.host}"
+            self.end(Ending(code=128 + number, reason=reason, signal=number, deadline=deadline))
         ending = record.ending
-        if conflicts and not record.generation:
+        if conflicts and not self._under_way():
             self.exit(2, conflicts[0])
         elif ending and ending.deadline and self._now > ending.deadline:
             grace = self._job.settings.grace
-            self.exit(ending.code, f"{ending.reason}. No save was done within --grace {grace:g}")
+            late = f"No save was done within --grace {grace:g}"
+            self.exit(ending.code or 1, f"{ending.reason}. {late}")
+
+    def _under_way(self) -> bool:
+        return bool(self._record.generation) or self._roster.has_veterans()
+
+    def _end_without_saving(self, ending: Ending) -> None:
+        """No workers hold any state that could be saved."""
+        saved = max(self._store.steps(), default=0)
+        made = max(self._record.step, self._record.furthest_step)
+        if made <= saved or self._job.kind == "script":
+            return self.exit(ending.code, f"{ending.reason}, with nothing new to save")
+        lost = f"steps {saved + 1} to {made} were lost in a failure before it"
+        self.exit(ending.code if ending.signal else 1, f"{ending.reason}; {lost}")
 
     def _workers(self) -> list[Workers | None]:
         """By node; None where the current generation has not been heard of."""
@@ -148,8 +159,8 @@ class Lifecycle:
         record, roster, now = self._record, self._roster, self._now
         absent = roster.absent(now)
         if record.ending and (absent or record.resume.source != "memory"):
-            return self.exit(record.ending.code, f"{record.ending.reason} between generations")
-        for node in absent if record.generation else ():
+            return self._end_without_saving(record.ending)
+        for node in absent if self._under_way() else ():
             farewell = (1, f"Node {node} was replaced by a spare while it was cut off")
             if host := roster.swap_in_spare(node, now, farewell):
                 self._announce_spare(node, host)
@@ -227,7 +238,7 @@ class Lifecycle:
         nothing_to_save = not record.stepped and record.resume.source != "memory"
         if record.ending and nothing_to_save and record.facts and record.facts.resumes:
             if not any(each and each.facts for each in workers):
-                return self.exit(record.ending.code, f"{record.ending.reason} before the next step")
+                return self._end_without_saving(record.ending)
         match self._vigil.look(workers, self._now):
             case "lost":
                 self._begin_clearing()
@@ -322,17 +333,17 @@ class Lifecycle:
         record, launch = self._record, self._record.order.launch
         assert launch
         cause, record.reason = failure.cause if failure else None, story
-        on_trial = record.target is not None and not record.stepped and launch.plan == record.target
+        on_trial = launch.plan == record.target != record.plan and not record.stepped
         if record.ending and record.resume.source != "memory":
             code = record.ending.code if record.ending.signal else 1
             self.exit(code, f"{record.ending.reason}, but nothing was saved: {story}")
-        elif cause == "input":
+        elif cause == "input" and not on_trial and record.resume.source != "memory":
             self.exit(1 if record.furthest_step else 2, story)
         elif failure and cause == "state" and launch.resume.source == "disk":
             if not launch.shared_checkpoints:
                 return self.exit(1, f"{story}. All nodes need the same checkpoint folder")
             resuming.discard(self._store, launch.resume.step, failure.summary, self._journal)
-        elif on_trial and record.target != record.plan:
+        elif on_trial:
             refusal = f"The new workers could not make a step, so the old plan stays: {story}"
             self._give_up_target(refusal, out_of_memory=cause == "memory")
             record.reason = refusal

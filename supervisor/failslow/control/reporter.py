@@ -82,8 +82,8 @@ class Reporter:
         if latest:
             texts[keys.CUR_ITER_TIME] = f"{latest.measured.time_ms:.1f}"
             texts[keys.MIN_ITER_TIME] = f"{self._pace.quickest_ms:.1f}"
-            if latest.measured.ranks is not None:
-                texts[keys.RANKS] = latest.measured.ranks.tobytes()
+        if self._pace.ranks is not None:
+            texts[keys.RANKS] = self._pace.ranks.tobytes()
         return texts
 
     def show(self, status: Status, now: float) -> None:

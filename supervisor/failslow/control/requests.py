@@ -89,7 +89,8 @@ def parse_restart(
     if extra := [key for key in changed if key not in names + offsets]:
         raise Refusal(f"{extra[0]} names no stage: this job has stages 0 to {stages - 1}")
     layers: tuple[int, ...] = ()
-    if any(values.get(name) is not None for name in names):
+    # Keys that nobody has set may show a split that another request is about to replace.
+    if changed:
         layers = tuple(_number(name, values.get(name)) for name in names)
     for key, first in zip(offsets, itertools.accumulate(layers, initial=0), strict=False):
         if key in changed and (given := _number(key, values[key])) != first:

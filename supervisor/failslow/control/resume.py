@@ -43,6 +43,8 @@ def choose(
     if job.kind == "script":
         return Resume()
     steps, tracker = store.steps(), _read_tracker(store)
+    parts = CheckpointStore(store.folder / "parts").steps()
+    advice = f"Copy every node's {store.folder}/parts/iter_* into one folder that all share"
     had_checkpoints = bool(steps) or tracker is not None
     if job.kind == "megatron" and tracker == "release":
         return Resume()
@@ -59,9 +61,17 @@ def choose(
         elif why := store.damage(step):
             discard(store, step, why, journal)
             continue
+        if parts and parts[0] > step:
+            message = f"Going on from step {step}, though step {parts[0]} is in parts. {advice}"
+            journal.event("checkpoint_skipped", message, "warning", step=parts[0])
         with contextlib.suppress(OSError):
             store.track(step)
         return Resume(source="disk", step=step)
+    if parts:
+        raise NothingToResume(
+            f"Step {parts[0]} was saved in parts, one on each node. {advice}, and give that as "
+            "--ckpt-dir. To start over, delete the parts"
+        )
     if had_checkpoints:
         flag = "--save" if job.kind == "megatron" else "--ckpt-dir"
         raise NothingToResume(

@@ -50,6 +50,15 @@ class Roster:
         """Nodes that are vacant, have left, or are silent."""
         return [node for node, agent in enumerate(self.members) if self._is_absent(agent, now)]
 
+    def signalled(self) -> NodeStatus | None:
+        """A member that got a signal, or node 0's supervisor, which may have been drained."""
+        agents = map(self._agents.get, (self._host_agent, *self.members))
+        return next((agent.status for agent in agents if agent and agent.status.signal), None)
+
+    def has_veterans(self) -> bool:
+        """Some node has run workers, so the job began before node 0's supervisor did."""
+        return any(agent.status.workers.generation for agent in self._agents.values())
+
     def settled_for(self, now: float) -> float:
         """Seconds since the newest agent was first heard."""
         return now - max(agent.first_heard for agent in self._agents.values())

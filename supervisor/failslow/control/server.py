@@ -73,10 +73,10 @@ class RedisServer:
         )
 
 
-def plan_server(job: Job, is_free: Callable[[int], bool], ipv6: bool) -> RedisServer:
+def plan_server(job: Job, claim: Callable[[int], bool], ipv6: bool) -> RedisServer:
     program, version = find_redis()
     settings, port = job.settings, job.settings.redis_port
-    if not is_free(port):
+    if not claim(port):
         if job.nnodes > 1 or "redis_port" in settings.model_fields_set:
             raise UserError(f"Port {port} is in use. Choose another with --redis-port.")
         with socket.create_server(("", 0)) as probe:

@@ -4,9 +4,11 @@ import collections
 import datetime
 import statistics
 
+import numpy as np
+
 from failslow.control.steps import FinishedStep
 from failslow.layout import Layout
-from failslow.measure import Episode
+from failslow.measure import RANK_ROW, Episode
 from failslow.protocol import Message
 
 _RECENT_STEPS = 20
@@ -51,6 +53,8 @@ class Pace:
         self.latest: FinishedStep | None = None
         self.quickest_ms: float | None = None
         self.pause_ms = 0.0
+        self.ranks: np.ndarray | None = None
+        """Each rank's latest measurements. On a GPU, most steps bring no new times."""
 
     def add(self, step: FinishedStep) -> None:
         self.pause_ms = 0.0
@@ -59,6 +63,12 @@ class Pace:
             self.pause_ms = max(0, gap_ms - (self.step_ms or 0))
         self.latest, time_ms = step, step.measured.time_ms
         self.quickest_ms = min(time_ms, self.quickest_ms or time_ms)
+        if (rows := step.measured.ranks) is not None:
+            rows = rows.copy()
+            if self.ranks is not None and np.array_equal(rows["rank"], self.ranks["rank"]):
+                for name in RANK_ROW.names or ():
+                    np.copyto(rows[name], self.ranks[name], where=np.isnan(rows[name]))
+            self.ranks = rows
         if step.measured.routine:
             self._recent.append(time_ms)
 

@@ -34,6 +34,8 @@ OUTPUT_LIMIT_BYTES = 256 << 20
 _WAITING_NOTICE_SECONDS = 30
 # The controller's verdict, which all nodes share, should come before a node's own.
 _VERDICT_SECONDS = 5
+# A signal to every process arrives twice: directly, and through the guardian.
+_ECHO_SECONDS = 1
 _CONTROLLER_WIND_UP_SECONDS = 300
 
 
@@ -73,7 +75,7 @@ class Agent:
         self._shares_checkpoints = self._was_warm = False
         self._signal = 0
         self._departure: _Departure | None = None
-        self._next_beat = self._next_notice = 0.0
+        self._next_beat = self._next_notice = self._signalled_at = 0.0
 
     def run(self) -> int:
         """Returns the exit code."""
@@ -111,11 +113,12 @@ class Agent:
             number = self._loop.signals.pop(0)
             if not self._signal:
                 self._signal, grace = number, self._job.settings.grace
+                self._signalled_at = time.monotonic()
                 log.info(f"{signal_name(number)}: saving and stopping, within {grace:g} s")
                 in_job = self._node is not None or self._services
                 reason = f"Stopped by {signal_name(number)}"
                 self._depart(128 + number, reason, grace + _VERDICT_SECONDS if in_job else 0)
-            elif number == signal.SIGINT:
+            elif number == signal.SIGINT and time.monotonic() > self._signalled_at + _ECHO_SECONDS:
                 self._depart(128 + number, "Interrupted again: not waiting for the save", 0)
         return taken
 
@@ -130,6 +133,12 @@ class Agent:
             self._depart(*order.dismissed[self._id], 0)
         elif order.intent == "exit" and (node is not None or self._services):
             self._depart(order.exit_code, order.exit_reason, 0)
+        elif order.stop_signal and node is not None:
+            # In case node 0 does not live to give its verdict.
+            reason = f"Stopped by {signal_name(order.stop_signal)} on another node"
+            self._depart(
+                128 + order.stop_signal, reason, self._job.settings.grace + _VERDICT_SECONDS
+            )
         if not self._shares_checkpoints:
             self._shares_checkpoints = self._store.has_token(order.folder_token)
         if node is not None and not self._log_folder:
@@ -210,6 +219,8 @@ class Agent:
         order = self._order
         assert order.launch and self._log_folder
         self._ports.release()
+        if self._pool:
+            self._pool.failure = None
         assignment = Assignment(
             job=self._job,
             launch=order.launch,
@@ -239,7 +250,8 @@ class Agent:
             master_seen_as=master_seen_as,
             fingerprint=self._job.fingerprint() if self._node is None else None,
             order_seen=self._order.serial,
-            warm=not self._pool or self._pool.warm or bool(self._pool.failure),
+            warm=not self._pool or self._pool.warm,
+            cannot_warm=self._pool.problem if self._pool else "",
             free_port=0 if self._working else self._ports.port(),
             shares_checkpoints=self._shares_checkpoints,
             shm_room=shutil.disk_usage(self._memory_folder).free,

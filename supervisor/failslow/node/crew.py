@@ -206,7 +206,7 @@ class Crew:
         pool = self._site.pool
         if pool and pool.failure:
             (code, lines), pool.failure = pool.failure, None
-            self._fail(describe_exit(None, code, None, lines, self._log))
+            self._fail(describe_exit(None, code, lines, self._log))
         elif not pool or pool.warm:
             try:
                 self._start()
@@ -281,7 +281,7 @@ class Crew:
         if not (said_stopped or expected or (self._clearing and code == -signal.SIGKILL)):
             crashed = min((line for line in own if line.crash), key=_crash_time, default=None)
             rank, crash = (crashed.rank, crashed.crash) if crashed else (rank, None)
-            self._fail(describe_exit(rank, code, crash, output.tail(), self._log))
+            self._fail(describe_exit(rank, code, output.tail(), self._log, crash))
 
     def _fail(self, failure: Failure) -> None:
         self._failures.append(failure)

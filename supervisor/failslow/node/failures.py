@@ -18,7 +18,7 @@ _ERROR_LINE = re.compile(r"\w*(Error|Exception|Exit)\b.*")
 
 
 def describe_exit(
-    rank: int | None, code: int, crash: Crash | None, lines: tuple[str, ...], log: str
+    rank: int | None, code: int, lines: tuple[str, ...], log: str = "", crash: Crash | None = None
 ) -> Failure:
     cause: Any = "error"
     if crash:

@@ -22,6 +22,21 @@ def is_free(port: int) -> bool:
     return True
 
 
+def claim(port: int) -> bool:
+    """Keep a free port from other supervisors for as long as this process lives.
+
+    Redis binds it only later, and lets go of it when it is killed.
+    """
+    mark = socket.socket(socket.AF_UNIX)
+    try:
+        mark.bind(f"\0failslow-port-{port}")
+    except OSError:
+        mark.close()
+        return False
+    mark.detach()
+    return is_free(port)
+
+
 class PortReserve:
     """Holds a port for the next generation's rendezvous, so that nobody else takes it first."""
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,12 +13,14 @@ import structlog
 
 from failslow.config.job import Job
 from failslow.node.environment import standby_command
+from failslow.node.failures import describe_exit
 from failslow.node.loop import Loop
 from failslow.node.output import OutputPipe
 
 log = structlog.get_logger()
 
 _FORK_SECONDS = 30
+_RETRY_SECONDS = 60
 
 
 @dataclass(eq=False)
@@ -37,6 +40,7 @@ class Pool:
         self._job, self._loop, self._env, self._sink = job, loop, env, sink
         self._forks = job.settings.start_method == "auto"
         self._standbys: list[_Standby] = []
+        self._failed_at = 0.0
         self.failure: tuple[int, tuple[str, ...]] | None = None
         """The exit code and last lines of a process that died while importing."""
 
@@ -48,7 +52,13 @@ class Pool:
     def warm(self) -> bool:
         return sum(standby.ready for standby in self._standbys) == self._size
 
+    @property
+    def problem(self) -> str:
+        return describe_exit(None, *self.failure).summary if self.failure else ""
+
     def fill(self) -> None:
+        if time.monotonic() > self._failed_at + _RETRY_SECONDS:
+            self.failure = None
         while len(self._standbys) < self._size and not self.failure:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             ours.settimeout(_FORK_SECONDS)
@@ -100,7 +110,7 @@ class Pool:
         if standby in self._standbys:
             # One that was killed, say by a scheduler's signal, is simply started again.
             if not standby.ready and -code not in (signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1):
-                self.failure = (code, standby.output.tail())
+                self.failure, self._failed_at = (code, standby.output.tail()), time.monotonic()
             self._drop(standby)
 
     def _drop(self, standby: _Standby) -> None:

@@ -23,7 +23,7 @@ from failslow.node import guardian, memory_folder
 from failslow.node.agent import Agent
 from failslow.node.environment import base_environment
 from failslow.node.loop import Loop
-from failslow.node.network import has_ipv6, is_free
+from failslow.node.network import claim, has_ipv6, is_free
 from failslow.node.services import Services
 from failslow.node.uplink import Uplink
 from failslow.probe.library import probe_path
@@ -120,7 +120,7 @@ def _host_control_plane(
     store = CheckpointStore(job.ckpt_dir)
     lease = _take_lease(job, store)
     try:
-        server = plan_server(job, is_free, has_ipv6())
+        server = plan_server(job, claim, has_ipv6())
     except UserError:
         lease.release()
         raise

@@ -11,11 +11,12 @@ import numpy as np
 
 from benchmarks.common import ENDLESS, Targets, running
 
-STEPS, WARM_STEPS, MOST_MS = 400, 20, 3.0
+STEPS, WARM_STEPS, MOST_MS = 200, 20, 3.0
 NARROW = ("--hsize", 16, "--seq-length", 4, "--micro-batch-size", 1, "--global-batch-size", 8)
 # Two ranks, a core each. A rank of the first has all that one of the main job has.
 JOBS = {
     "4 layers at TP 2": ("--tp", 2, "--pp", 1, "--layers", 4),
+    "4 layers at TP 2, without Gloo's records": ("--tp", 2, "--pp", 1, "--layers", 4, "--probe", 0),
     "4 layers a stage at PP 2": ("--tp", 1, "--pp", 2, "--layers", 8),
 }
 

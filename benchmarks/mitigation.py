@@ -28,12 +28,12 @@ from tests.harness import Reference
 
 FACTORS = (1.5, 2, 4)
 SLOW_RANK, SLOW_LINK = 1, (0, 1)
-# Layers, micro-batches and pace: steps of about a third of a second.
+# Layers, micro-batches and pace: steps of about half a second.
 SIZES = {
-    "PP 4": (12, 6, 4),
+    "PP 4": (12, 6, 6),
     "DP 4": (2, 16, 10),
-    "PP 2 x DP 2": (8, 8, 5),
-    "TP 2 x PP 2": (8, 4, 5),
+    "PP 2 x DP 2": (8, 8, 6),
+    "TP 2 x PP 2": (8, 4, 7),
 }
 EPISODE_STEPS, SETTLED_STEPS, TRIAL_STEPS, CANDIDATES, MOST_STEPS_BACK = 45, 8, 5, 4, 120
 WITHIN, TOLERANCE = 0.05, 1e-4

@@ -1,6 +1,6 @@
 """Let all ranks act at the same step, whenever their agents' messages arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,12 @@ def exchange_device() -> torch.device:
     if "nccl" in dist.get_backend_config():
         return torch.device("cuda", torch.cuda.current_device())
     return torch.device("cpu")
+
+
+def transfer(operation: Callable[..., object], data: torch.Tensor, peer: int) -> None:
+    """Do `dist.isend` or `dist.irecv`. Outside a batch, NCCL would build a communicator for it."""
+    for work in dist.batch_isend_irecv([dist.P2POp(operation, data, peer)]):
+        work.wait()
 
 
 class Ballot:

@@ -35,6 +35,8 @@ class Drills:
         self._on_gpu = job.device == "cuda"
         self._pace_ms = job.trainer.pace_ms if job.trainer else 0.0
         self._factor = 1.0
+        self.stretching = bool(self._pace_ms)
+        """Whether work takes any longer than it really does."""
         self._slow_links: list[tuple[frozenset[int], float]] = []
         self._began_ns = 0
         self._began_event: torch.cuda.Event | None = None
@@ -42,6 +44,7 @@ class Drills:
     def set(self, drills: Sequence[Drill]) -> None:
         """Drills name slots, so a fault stays with the hardware when ranks move."""
         self._factor = max((d.factor for d in drills if d.slots == (self._slot,)), default=1.0)
+        self.stretching = bool(self._pace_ms) or self._factor > 1
         self._slow_links = [
             (frozenset(map(self._plan.rank_in, drill.slots)), drill.megabits)
             for drill in drills

@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from megatron_patches import gloo_probe
-from megatron_patches.agreement import exchange_device, on_any_rank
+from megatron_patches.agreement import exchange_device, on_any_rank, transfer
 from megatron_patches.channel import StateError
 from megatron_patches.training_state import Piece, TrainingState
 
@@ -188,16 +188,11 @@ def _exchange(shelf: _Shelf, missing: list[_Span]) -> Iterator[tuple[_Span, torc
             for start in range(part.start, part.end, _CHUNK_BYTES):
                 chunk = _Span(part.name, start, min(part.end, start + _CHUNK_BYTES))
                 if sender == rank:
-                    _transfer(dist.isend, shelf.read(chunk).to(device), receiver)
+                    transfer(dist.isend, shelf.read(chunk).to(device), receiver)
                 else:
                     data = torch.empty(chunk.end - start, dtype=torch.uint8, device=device)
-                    _transfer(dist.irecv, data, sender)
+                    transfer(dist.irecv, data, sender)
                     yield chunk, data
-
-
-def _transfer(operation: Any, data: torch.Tensor, peer: int) -> None:
-    for work in dist.batch_isend_irecv([dist.P2POp(operation, data, peer)]):
-        work.wait()
 
 
 def _all_to_all(outgoing: dict[int, list[_Span]], size: int) -> dict[int, list[_Span]]:

@@ -1,5 +1,6 @@
 """Time a matrix multiplication and point-to-point transfers while the job is held."""
 
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -9,13 +10,14 @@ import torch.distributed as dist
 
 from failslow.measure import HardwareTest
 from failslow.protocol import Timings
-from megatron_patches.agreement import exchange_device, on_any_rank
+from megatron_patches.agreement import exchange_device, on_any_rank, transfer
 from megatron_patches.drill import Drills
 
 _REPEATS = 3
 # By device: the side of the matrices, multiplications in one timing, and bytes in one transfer.
 _SIZES = {"cuda": (4096, 20, 64 << 20), "cpu": (256, 20, 256 << 10)}
 _MATMUL_PACES = 5
+_BUFFER_SHARES, _LONG_TRIP_MS = (256, 64, 16, 4, 1), 50
 
 
 def disjoint_rounds(pairs: Iterable[tuple[int, int]]) -> list[list[tuple[int, int]]]:
@@ -94,14 +96,21 @@ def _time_matmul(device: torch.device, side: int, products: int, drills: Drills)
 
 
 def _time_round_trip(buffer: torch.Tensor, first: int, second: int) -> float:
+    """A very slow link is timed with part of the buffer, so that the job is not held for long."""
     leads = dist.get_rank() == first
-    operations = (dist.isend, dist.irecv) if leads else (dist.irecv, dist.isend)
+    peer = second if leads else first
+    there, back = (dist.isend, dist.irecv) if leads else (dist.irecv, dist.isend)
 
-    def round_trip() -> None:
-        for operation in operations:
-            # A lone send would make NCCL build, and keep, a communicator for the pair.
-            request = dist.P2POp(operation, buffer, second if leads else first)
-            for work in dist.batch_isend_irecv([request]):
-                work.wait()
+    def round_trip(part: torch.Tensor) -> None:
+        transfer(there, part, peer)
+        transfer(back, part, peer)
 
-    return _median_ms(buffer.device, round_trip)
+    for share in _BUFFER_SHARES:
+        time_ms = _median_ms(
+            buffer.device, functools.partial(round_trip, buffer[: len(buffer) // share])
+        )
+        enough = torch.tensor([time_ms > _LONG_TRIP_MS], dtype=torch.uint8, device=buffer.device)
+        transfer(there, enough, peer)
+        if enough.item():
+            break
+    return time_ms * share

@@ -8,12 +8,10 @@ import torch
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.transformer_block import TransformerBlock
 
+from megatron_patches.drill import Drills
 from megatron_patches.patching import require
 from megatron_patches.session import Session
 from megatron_patches.stopwatch import Span, Stopwatch
-
-LayerCallback = Callable[[bool, int], None]
-"""Takes whether the pass is backward, and the number of layers in it."""
 
 
 def blocks(chunks: Sequence[torch.nn.Module]) -> Iterator[TransformerBlock]:
@@ -26,7 +24,7 @@ def layers_held(chunks: Sequence[torch.nn.Module]) -> tuple[int, ...]:
 
 
 def instrument(session: Session, chunks: Sequence[torch.nn.Module], optimizer: Any) -> None:
-    stopwatch, drills = session.stopwatch, session.drills
+    stopwatch = session.stopwatch
     forward_step = require(schedules, "forward_step", "forward_step_func")
     backward_step = require(schedules, "backward_step", "output_tensor")
 
@@ -48,23 +46,8 @@ def instrument(session: Session, chunks: Sequence[torch.nn.Module], optimizer: A
     for chunk in chunks:
         chunk.register_forward_pre_hook(model_called)
 
-    def layers_begin(backward: bool, count: int) -> None:
-        stopwatch.start("layer_ms")
-        drills.begin_work()
-
-    def layers_end(backward: bool, count: int) -> None:
-        drills.end_work(count * (2 if backward else 1))
-        stopwatch.stop("layer_ms")
-
     for index, block in enumerate(blocks(chunks)):
-        _watch_layers(block, layers_begin, layers_end)
-        if index == 0:
-            block.register_forward_hook(functools.partial(_count_tokens, stopwatch))
-
-
-def _count_tokens(stopwatch: Stopwatch, block: TransformerBlock, _: Any, output: Any) -> None:
-    if isinstance(output, torch.Tensor):
-        stopwatch.count_tokens(output.shape[:-1].numel())
+        _watch_layers(block, stopwatch, session.drills, counts_tokens=index == 0)
 
 
 def _timed(stopwatch: Stopwatch, span: Span, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -78,22 +61,37 @@ def _timed(stopwatch: Stopwatch, span: Span, function: Callable[..., Any]) -> Ca
     return timed
 
 
-def _watch_layers(block: TransformerBlock, begin: LayerCallback, end: LayerCallback) -> None:
+def _watch_layers(
+    block: TransformerBlock, stopwatch: Stopwatch, drills: Drills, counts_tokens: bool
+) -> None:
     """The backward pass through a block runs from its output's gradient to its input's."""
     count = len(block.layers)
 
-    def on_gradient(tensor: Any, callback: LayerCallback) -> None:
-        if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
-            tensor.register_hook(lambda gradient: callback(True, count))
+    def begin(_: Any = None) -> None:
+        stopwatch.start("layer_ms")
+        if drills.stretching:
+            drills.begin_work()
+
+    def end(_: Any = None, paces: int = 2 * count) -> None:
+        if drills.stretching:
+            drills.end_work(paces)
+        stopwatch.stop("layer_ms")
+
+    def on_gradient(tensor: Any, callback: Callable[[Any], None]) -> None:
+        wanted = stopwatch.timing or drills.stretching
+        if wanted and isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+            tensor.register_hook(callback)
 
     def before(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given = args[0] if args else kwargs.get("hidden_states")
         on_gradient(given if block.pre_process else block.input_tensor, end)
-        begin(False, count)
+        begin()
 
     def after(_: Any, args: Any, output: Any) -> None:
-        end(False, count)
+        end(paces=count)
         on_gradient(output, begin)
+        if counts_tokens and isinstance(output, torch.Tensor):
+            stopwatch.count_tokens(output.shape[:-1].numel())
 
     block.register_forward_pre_hook(before, with_kwargs=True)
     block.register_forward_hook(after)

@@ -97,22 +97,34 @@ class Stopwatch:
     def pause(self) -> None:
         self._running = False
 
-    @_harmless
-    def start(self, span: Span) -> None:
-        if self._running:
-            # Loading data is the host's work on any device.
-            on_device = self._device and span != "data_ms"
-            self._started[span] = (
-                self._device.mark() if self._device and on_device else working_ns()
-            )
+    @property
+    def timing(self) -> bool:
+        """Whether this step's passes are being timed."""
+        return self._running and (not self._device or self._device.sampling)
 
-    @_harmless
+    def start(self, span: Span) -> None:
+        # Loading data is the host's work on any device.
+        if self._running and (not self._device or span == "data_ms"):
+            self._started[span] = working_ns()
+        elif self.timing:
+            self._start_on_device(span)
+
     def stop(self, span: Span) -> None:
         start = self._started.pop(span, None)
         if isinstance(start, int):
             self._totals[span] += (working_ns() - start) / 1e6
-        elif start and self._device:
-            self._device.add(span, start)
+        elif start:
+            self._stop_on_device(span, start)
+
+    @_harmless
+    def _start_on_device(self, span: Span) -> None:
+        assert self._device
+        self._started[span] = self._device.mark()
+
+    @_harmless
+    def _stop_on_device(self, span: Span, start: "torch.cuda.Event") -> None:
+        assert self._device
+        self._device.add(span, start)
 
     def count_tokens(self, tokens: int) -> None:
         if self._running:

@@ -53,7 +53,7 @@ def wait_until(condition, what="a condition", seconds=PATIENCE_SECONDS):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, f"Timed out waiting for {what}"
-        time.sleep(0.02)
+        time.sleep(0.05)
     return result
 
 
@@ -87,7 +87,7 @@ class Supervisor:
         self.env = clean_environment(XDG_CONFIG_HOME=str(self.folder / "config")) | (env or {})
         own = ("--redis-port", self.port, "--shm-dir", self.memory)
         self._console = self.folder / f"console-{time.time_ns()}.txt"
-        self._earlier_run = self._latest()
+        self._client = None
         with self._console.open("wb") as console:
             self.process = subprocess.Popen(
                 list(map(str, (*prefix, BIN / "failslow-run", *own, *arguments))),
@@ -106,12 +106,9 @@ class Supervisor:
         if self._owns_memory:
             shutil.rmtree(self.memory, ignore_errors=True)
 
-    def _latest(self):
-        return (self.logdir / "latest").resolve()
-
     @property
     def run_folder(self):
-        return self._latest()
+        return (self.logdir / "latest").resolve()
 
     @property
     def redis(self):
@@ -137,7 +134,8 @@ class Supervisor:
         return {step["step"]: step["loss"] for step in self.steps() if step["loss"] is not None}
 
     def client(self):
-        return JobClient(self.logdir, f"127.0.0.1:{self.port}")
+        self._client = self._client or JobClient(self.logdir, f"127.0.0.1:{self.port}")
+        return self._client
 
     def status(self):
         """Empty while the job does not answer."""

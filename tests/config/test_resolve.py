@@ -99,9 +99,7 @@ def test_bad_settings_name_the_cause(flags, environ, gpus, words):
 def test_bad_input_exits_2_before_anything_starts(tmp_path, arguments, config, words):
     (tmp_path / "job.yaml").write_text(config)
     # A Python with no redis-server beside it, and nothing on PATH.
-    start = (
-        f"import sys; sys.prefix = '{tmp_path}'; import failslow.cli.run as r; r.main()"
-    )
+    start = f"import sys; sys.prefix = '{tmp_path}'; import failslow.cli.run as r; r.main()"
     env = clean_environment(PATH="")
     done = subprocess.run(
         [sys.executable, "-c", start, *arguments],

@@ -117,7 +117,11 @@ class Detector:
         self._compute.take_result(result, clear, step.plan)
         crowded = self._compute.devices.cores.crowded
         self._links.take_result(result, clear, faint, step, crowded)
-        return self._conclude(step, None)
+        changed = self._conclude(step, None)
+        if changed:
+            # Only tests that settle nothing make the next one wait longer.
+            self._test_gap = FIRST_TEST_GAP
+        return changed
 
     def _follow_job(self, step: Step) -> list[Episode]:
         """Keep step times comparable across restarts, plans and batch sizes."""

@@ -20,7 +20,7 @@ test-setup:
 	@scripts/setup.sh test
 
 test: test-setup
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # A Megatron-LM checkout imports triton, which is kept out of the other tests' way.
 test-slow: test-setup

@@ -49,7 +49,8 @@ def first_step_begun_after(read_log, moment):
 
 
 def pause_before(index, steps):
-    return steps[index][0] - steps[index - 1][0] - statistics.median(took for _, took in steps)
+    """Less the quickest step: others are slowed by standby processes at their imports."""
+    return steps[index][0] - steps[index - 1][0] - min(took for _, took in steps)
 
 
 def wait_steps(read_log, count):

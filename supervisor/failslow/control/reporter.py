@@ -100,23 +100,24 @@ class Reporter:
                 self._printed = (status.step, now)
 
     def _workers_json(self, status: Status) -> str:
-        nodes = [
-            (node, each.host, each.workers.ranks)
-            for node, each in enumerate(self._roster.statuses())
-            if each
+        nodes = [(node, each) for node, each in enumerate(self._roster.statuses()) if each]
+        # Comparing ten thousand workers one by one would be most of the controller's work.
+        outline = [
+            (each.agent, each.workers.generation, len(each.workers.ranks), not each.workers.facts)
+            for _, each in nodes
         ]
-        if nodes != self._workers[0]:
+        if outline != self._workers[0]:
             layout = status.layout
             workers = [
                 Worker(
                     node=node,
-                    host=host,
+                    host=each.host,
                     stage=layout.stage_of(info.rank),
                     replica=layout.replica_of(info.rank),
                     **info.model_dump(),
                 )
-                for node, host, infos in nodes
-                for info in infos
+                for node, each in nodes
+                for info in each.workers.ranks
             ]
-            self._workers = (nodes, workers_json(sorted(workers, key=lambda each: each.rank)))
+            self._workers = (outline, workers_json(sorted(workers, key=lambda w: w.rank)))
         return self._workers[1]

@@ -137,7 +137,7 @@ def cases(name, layout, healthy, healthy_ms):
         )
 
 
-def run_layout(name, targets, reference):
+def run_layout(name, labels, targets, reference):
     (tp, pp), (layers, micro_batches, pace_ms) = LAYOUTS[name], SIZES[name]
     layout = Layout(tp, pp, 4 // (tp * pp))
     model = (*PACED, *four_ranks(name), "--layers", layers, "--global-batch-size", micro_batches)
@@ -145,6 +145,8 @@ def run_layout(name, targets, reference):
         healthy = plan_of(job.wait_running(step=20))
         healthy_ms = median_ms(job.steps())
         for label, *case in cases(name, layout, healthy, healthy_ms):
+            if labels and label not in labels:
+                continue
             ratio, words = run_case(job, healthy, healthy_ms, *case)
             targets.check(
                 ratio >= 1 - WITHIN, f"emulated {name}, {label}: {ratio:.3f} of the best. {words}"
@@ -163,9 +165,11 @@ def check_loss(targets, name, reference, model, losses):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layout", choices=LAYOUTS, action="append")
+    parser.add_argument("--case", action="append", help="such as 2x, or slow link")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, Targets() as targets:
-        for name in parser.parse_args().layout or LAYOUTS:
-            run_layout(name, targets, Reference(scratch))
+        for name in options.layout or LAYOUTS:
+            run_layout(name, options.case, targets, Reference(scratch))
 
 
 if __name__ == "__main__":

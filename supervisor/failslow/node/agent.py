@@ -218,7 +218,7 @@ class Agent:
     def _launch(self, node: int) -> None:
         order = self._order
         assert order.launch and self._log_folder
-        self._ports.release()
+        self._ports.spend()
         if self._pool:
             self._pool.failure = None
         assignment = Assignment(

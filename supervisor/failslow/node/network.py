@@ -38,15 +38,24 @@ def claim(port: int) -> bool:
 
 
 class PortReserve:
-    """Holds a port for the next generation's rendezvous, so that nobody else takes it first."""
+    """Holds a port for a generation's rendezvous, so that no other connection is given it.
+
+    The holder never listens, so PyTorch's store, which sets SO_REUSEADDR too, can bind it as well.
+    """
 
     def __init__(self, choices: Sequence[int] | None) -> None:
         self._choices = list(choices or [0])
         self._holder: socket.socket | None = None
         self._used = 0
+        self._spent = False
 
     def port(self) -> int:
-        """0 while all the choices are busy."""
+        """For the next generation. 0 while all the choices are busy."""
+        if self._holder and self._spent:
+            self._used = self._holder.getsockname()[1]
+            self._holder.close()
+            self._holder = None
+        self._spent = False
         if not self._holder:
             # The port used last comes last, so that generations differ where they can.
             for port in sorted(self._choices, key=lambda port: (port <= self._used, port)):
@@ -61,11 +70,9 @@ class PortReserve:
                 break
         return self._holder.getsockname()[1] if self._holder else 0
 
-    def release(self) -> None:
-        if self._holder:
-            self._used = self._holder.getsockname()[1]
-            self._holder.close()
-        self._holder = None
+    def spend(self) -> None:
+        """A generation has it now. It stays held until the next one asks."""
+        self._spent = True
 
 
 def route_to(host: str) -> tuple[str, str]:

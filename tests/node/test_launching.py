@@ -1,6 +1,7 @@
 """Processes, signals, ports and clusters, with plain scripts as workers."""
 
 import json
+import os
 import signal
 import socket
 import subprocess
@@ -93,6 +94,19 @@ def test_two_jobs_that_start_together_never_share_a_redis(supervisor, script, tm
     wait_until(lambda: any(job.process.poll() for job in jobs), "one to give way")
     (tmp_path / "go").touch()
     assert sorted(job.process.wait() for job in jobs) == [0, 2]
+
+
+def test_the_file_that_openmp_keeps_for_a_worker_goes_with_it(supervisor, script):
+    registers = """
+        import os
+        open(f"/dev/shm/__KMP_REGISTERED_LIB_{os.getpid()}_{os.getuid()}", "w").close()
+    """
+    job = supervisor(*script(registers, WAIT))
+    file = f"/dev/shm/__KMP_REGISTERED_LIB_{number_in(job, 'started0')}_{os.getuid()}"
+    assert os.path.exists(file)
+    job.process.terminate()
+    job.finish(128 + signal.SIGTERM)
+    assert not os.path.exists(file)
 
 
 def test_it_works_as_pid_1(supervisor, script):

@@ -46,6 +46,9 @@ def reap() -> dict[int, int]:
     with contextlib.suppress(ChildProcessError):
         while (ended := os.waitpid(-1, os.WNOHANG))[0]:
             codes[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+            # LLVM's and Intel's OpenMP remove this file only when a process exits normally.
+            with contextlib.suppress(OSError):
+                os.unlink(f"/dev/shm/__KMP_REGISTERED_LIB_{ended[0]}_{os.getuid()}")
     return codes
 
 

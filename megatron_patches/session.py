@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from failslow.protocol import Directives, Facts, Notice, Phase, Stop, Stopped
+from failslow.signals import WORKER_STOP_SIGNALS
 from failslow.worker_protocol import PhaseChange, Ready, StepReport
 from megatron_patches import gloo_probe
 from megatron_patches.agreement import Ballot, on_any_rank
@@ -17,8 +18,6 @@ from megatron_patches.drill import Drills
 from megatron_patches.hardware_test import run_test
 from megatron_patches.stopwatch import Stopwatch
 from megatron_patches.trace import Trace
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 class Session:
@@ -49,7 +48,7 @@ class Session:
 
     def catch_stop_signals(self) -> None:
         """Schedulers signal every process of a job, and not only its supervisor."""
-        for number in STOP_SIGNALS:
+        for number in WORKER_STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
 
     def ready(self, facts: Facts, layers: tuple[int, ...] = (), state_bytes: int = 0) -> None:

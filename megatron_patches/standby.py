@@ -9,19 +9,17 @@ import importlib
 import json
 import os
 import runpy
-import signal
 import socket
 import sys
 import traceback
 from collections.abc import Callable, Sequence
 from typing import NoReturn
 
-from failslow import linux
+from failslow import linux, signals
 from failslow.errors import UserError
 from megatron_patches.channel import StateError, get_channel
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
-_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
 
 
 def cuda_driver_initialised() -> bool:
@@ -99,9 +97,8 @@ def main() -> None:
     line = socket.socket(fileno=int(sys.argv[1]))
     agent = os.getppid()
     linux.die_with_parent(agent)
-    # A scheduler's signal reaches every process. A trainer sets its own handlers later.
-    for number in _STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
+    # A trainer sets its own handlers later.
+    signals.outlive(signals.WORKER_STOP_SIGNALS)
     run = _preload(sys.argv[2], sys.argv[3:])
     # Spares every worker from collecting, and so copying, the imported objects.
     gc.freeze()

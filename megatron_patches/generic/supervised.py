@@ -10,9 +10,10 @@ import torch.distributed as dist
 from failslow import api
 from failslow.errors import UserError
 from failslow.protocol import Facts, Remedy, Stopped
+from failslow.signals import WORKER_STOP_SIGNALS
 from megatron_patches import generic
 from megatron_patches.generic.recorder import Recorder
-from megatron_patches.session import STOP_SIGNALS, Session
+from megatron_patches.session import Session
 
 _NEEDS_MEGATRON: tuple[Remedy, ...] = ("repartition", "rebalance", "reassign", "handover")
 _NEEDS_RESUMING: tuple[Remedy, ...] = ("restart", "save")
@@ -87,7 +88,7 @@ def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[api.
 def _stop_signals_caught(session: Session) -> Iterator[None]:
     earlier = {}
     if threading.current_thread() is threading.main_thread():
-        earlier = {number: signal.getsignal(number) for number in STOP_SIGNALS}
+        earlier = {number: signal.getsignal(number) for number in WORKER_STOP_SIGNALS}
         session.catch_stop_signals()
     try:
         yield

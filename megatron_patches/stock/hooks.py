@@ -14,11 +14,11 @@ from megatron.training import initialize, training
 
 from failslow.errors import UserError
 from failslow.protocol import Facts, Notice
+from failslow.signals import WORKER_STOP_SIGNALS
 from failslow.worker_protocol import Ready
 from megatron_patches import generic, gloo_probe
 from megatron_patches.channel import get_channel
 from megatron_patches.patching import PatchError, require
-from megatron_patches.session import STOP_SIGNALS
 from megatron_patches.stock import remedies
 from megatron_patches.stock.arguments import Arguments
 
@@ -187,7 +187,7 @@ class Hooks:
 
 def _restore_stop_signals() -> None:
     """A preloading process makes them do nothing. A handler of the script's own stays."""
-    for number in STOP_SIGNALS:
+    for number in WORKER_STOP_SIGNALS:
         handler = signal.getsignal(number)
         source = getattr(getattr(handler, "__code__", None), "co_filename", "")
         if source.endswith(os.path.join("megatron_patches", "standby.py")):

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import secrets
-import signal
 import sys
 import time
 from collections.abc import Callable
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import redis
 
+from failslow import signals
 from failslow.console import Console
 from failslow.control import keys
 from failslow.control.access import PASSWORD_VARIABLE, connect
@@ -262,9 +262,7 @@ class Controller:
 
 
 def main() -> None:
-    # A scheduler signals every process; node 0's agent decides what that means.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+    signals.outlive(signals.STOP_SIGNALS)
     start = ControllerStart.model_validate_json(Path(sys.argv[1]).read_bytes())
     client = connect(start.redis_host, start.redis_port, os.environ.get(PASSWORD_VARIABLE) or None)
     console = Console()

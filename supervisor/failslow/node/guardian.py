@@ -12,10 +12,7 @@ import shutil
 import signal
 import sys
 import time
-from collections.abc import Container
-
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
-WATCHED_SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD)
+from collections.abc import Collection, Container
 
 
 def descendants(spared: Container[int] = ()) -> list[int]:
@@ -61,10 +58,10 @@ def clear_up(memory_folder: str, seconds: float = 60) -> None:
     shutil.rmtree(memory_folder, ignore_errors=True)
 
 
-def guard(agent: int, memory_folder: str) -> int:
-    """WATCHED_SIGNALS must have been blocked since before the fork."""
+def guard(agent: int, memory_folder: str, watched: Collection[int]) -> int:
+    """The `watched` signals, SIGCHLD among them, must have been blocked since before the fork."""
     while (code := reap().get(agent)) is None:
-        number = signal.sigwait(WATCHED_SIGNALS)
+        number = signal.sigwait(watched)
         if number != signal.SIGCHLD:
             os.kill(agent, number)
     clear_up(memory_folder)
@@ -72,4 +69,4 @@ def guard(agent: int, memory_folder: str) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(guard(int(sys.argv[1]), sys.argv[2]))
+    sys.exit(guard(int(sys.argv[1]), sys.argv[2], [int(number) for number in sys.argv[3:]]))

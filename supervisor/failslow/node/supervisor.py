@@ -27,6 +27,7 @@ from failslow.node.network import claim, has_ipv6, is_free
 from failslow.node.services import Services
 from failslow.node.uplink import Uplink
 from failslow.probe.library import probe_path
+from failslow.signals import STOP_SIGNALS
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import require_writable
 from failslow.storage.lease import Lease
@@ -34,6 +35,7 @@ from failslow.storage.lease import Lease
 log = structlog.get_logger()
 
 _GUARDIAN_DIED = signal.SIGRTMIN + 1
+_GUARDED_SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD)
 
 
 def supervise(job: Job) -> NoReturn:
@@ -44,8 +46,8 @@ def supervise(job: Job) -> NoReturn:
     # nohup ignores SIGHUP, and then it must not stop the job.
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     _split_off_guardian(memory)
-    loop = Loop(set(guardian.STOP_SIGNALS) - ignored)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, guardian.WATCHED_SIGNALS)
+    loop = Loop(set(STOP_SIGNALS) - ignored)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _GUARDED_SIGNALS)
     console = Console()
     services = None
     try:
@@ -95,13 +97,14 @@ def _check_node(job: Job) -> None:
 
 def _split_off_guardian(memory: Path) -> None:
     """Returns in a child, in a session of its own, so that no one signal can kill both."""
-    signal.pthread_sigmask(signal.SIG_BLOCK, guardian.WATCHED_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _GUARDED_SIGNALS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     linux.adopt_orphans()
     guardian_id = os.getpid()
     sys.stdout.flush()
     if agent := os.fork():
         arguments = ["-I", "-S", guardian.__file__, str(agent), str(memory)]
+        arguments += (str(int(number)) for number in _GUARDED_SIGNALS)
         os.execv(sys.executable, [sys.executable, *arguments])
 
     def abandon(*_: object) -> None:

@@ -4,11 +4,12 @@ It reads the journal's entries from standard input, up to an empty line.
 """
 
 import json
-import signal
 import sys
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+
+from failslow import signals
 
 Entry = dict[str, Any]
 
@@ -99,8 +100,7 @@ class WeightsAndBiases:
 
 def main() -> None:
     # A scheduler signals every process, and the last steps are still to come.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP):
-        signal.signal(number, lambda *_: None)
+    signals.outlive(signals.STOP_SIGNALS)
     kind, destination, run_id, log_folder = sys.argv[1:]
     make = TensorBoard if kind == "tensorboard" else WeightsAndBiases
     tracker = make(destination, run_id, Path(log_folder))

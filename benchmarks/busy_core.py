@@ -9,7 +9,7 @@ import threading
 
 import psutil
 
-from benchmarks.common import ENDLESS, Targets, median_ms, running
+from benchmarks.common import ENDLESS, Targets, mean_interval_ms, median_ms, running
 from benchmarks.mitigation import check_loss, plan_of
 from tests.harness import Reference
 
@@ -18,8 +18,9 @@ JOBS = {
     "PP 2": (("--pp", 2, "--layers", 12, "--global-batch-size", 48), 1.15),
     "DP 2": (("--pp", 1, "--layers", 8, "--global-batch-size", 72), 1.3),
 }
-SLOW_RANK, HEALTHY_STEPS, SETTLED_STEPS, MOST_DELAY, MOST_STEPS_BACK = 1, 20, 15, 10, 150
-FAULT_STEPS = {"off": 22, "auto": 50}
+SLOW_RANK, HEALTHY_STEPS, MOST_DELAY, MOST_STEPS_BACK = 1, 20, 10, 150
+# A shared host's cores change speed for tens of steps at a time, so the window is longer than that.
+FAULT_STEPS, SETTLED_STEPS = 100, 80
 CORES = sorted(os.sched_getaffinity(0))[:2]
 
 
@@ -58,15 +59,13 @@ def busy_loop():
 
 
 def run(name, mode, targets, reference):
-    """Returns the settled step time under the fault."""
+    """Returns the mean time per settled step under the fault, any pauses included."""
     model = (*MODEL, *JOBS[name][0])
     with running(*model, "--mitigate", mode) as job, pinned(job):
         healthy = job.wait_running(step=HEALTHY_STEPS)
         with busy_loop():
-            settled = job.wait_running(step=healthy["step"] + FAULT_STEPS[mode])
-        steps = [
-            step for step in job.steps() if step["step"] <= settled["step"] and step["routine"]
-        ]
+            settled = job.wait_running(step=healthy["step"] + FAULT_STEPS)
+        steps = [step for step in job.steps() if step["step"] <= settled["step"]]
         while (status := job.advance(1))["step"] < settled["step"] + MOST_STEPS_BACK:
             if not status["episodes"] and plan_of(status) == plan_of(healthy):
                 break
@@ -91,7 +90,7 @@ def run(name, mode, targets, reference):
                 plan_of(status) == plan_of(healthy), f"{words} (back to the healthy plan)"
             )
             check_loss(targets, name, reference, model, job.losses())
-    return median_ms(steps[-SETTLED_STEPS:])
+    return mean_interval_ms(steps[-SETTLED_STEPS - 1 :])
 
 
 def main():

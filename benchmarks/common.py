@@ -76,3 +76,8 @@ def next_steps(job, count):
 
 def median_ms(steps):
     return statistics.median(step["time_ms"] for step in steps)
+
+
+def mean_interval_ms(steps):
+    """By the clock, so with any pauses between them."""
+    return (seconds(steps[-1]) - seconds(steps[0])) * 1000 / (len(steps) - 1)

@@ -15,10 +15,10 @@ from benchmarks.common import (
     Targets,
     four_ranks,
     inject,
+    mean_interval_ms,
     median_ms,
     next_steps,
     running,
-    seconds,
 )
 from benchmarks.drills import links, megabits_for
 from benchmarks.proportional import proportional_plan
@@ -83,7 +83,7 @@ def run_case(job, healthy, healthy_ms, fault, candidates, proportional):
     chosen = plan_of(job.wait_running(step=began + EPISODE_STEPS))
     episode = [step for step in job.steps() if began <= step["step"] <= began + EPISODE_STEPS]
     settled_ms = median_ms(episode[-SETTLED_STEPS:])
-    episode_ms = (seconds(episode[-1]) - seconds(episode[0])) * 1000 / (len(episode) - 1)
+    episode_ms = mean_interval_ms(episode)
     ended = inject(job)
     while (status := job.advance(1))["step"] < ended + MOST_STEPS_BACK:
         if not status["episodes"] and (plan_of(status).layers, plan_of(status).micro_batches) == (

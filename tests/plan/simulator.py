@@ -53,6 +53,10 @@ class Job:
     layers: int = 16
     micro_batches: int = 16
     noise: float = 0.005
+    wander: float = 0.0
+    """Each device is this much slower in about half of its phases, which last 12 steps or so."""
+    unnamed: dict = field(default_factory=dict)
+    """Slow slots for which no episode opens."""
     seed: int = 0
     act: bool = True
     loss_layers: float = 0.2
@@ -77,6 +81,8 @@ class Job:
         )
         self.policy = Policy(layout, self.ranks_per_node, self.act)
         self.random = np.random.default_rng(self.seed)
+        self.phases = np.random.default_rng([self.seed, 1])
+        self.in_slow_phase = self.phases.random(layout.world_size) < 0.5
         self.layer_ms = 450 / (self.plan.layers[0] * (self.plan.micro_batches[0] + layout.pp - 1))
         self.step, self.clock_ms, self.decisions = 0, 0.0, []
         self.episode, self.state, self.since, self.lost_ms = None, "", 0, 0.0
@@ -118,6 +124,8 @@ class Job:
         self.step += 1
         size = self.layout.world_size
         jitter = np.exp(self.random.normal(0, self.noise, size))
+        self.in_slow_phase ^= self.phases.random(size) < 1 / 12
+        jitter *= 1 + self.wander * self.in_slow_phase
         time_ms, in_layers, compute = self._times(self.plan, jitter)
         time_ms *= np.exp(self.random.normal(0, self.noise / 3))
         self.clock_ms += time_ms
@@ -155,7 +163,8 @@ class Job:
         layout = self.layout
         ranks = np.arange(layout.world_size)
         stage, replica = layout.stage_of(ranks), layout.replica_of(ranks)
-        pace = self.layer_ms * jitter * np.array([self.slow.get(plan.slot_of(r), 1) for r in ranks])
+        slow = self.unnamed | self.slow
+        pace = self.layer_ms * jitter * np.array([slow.get(plan.slot_of(r), 1) for r in ranks])
         in_layers = pace * np.array(plan.layers)[stage]
         work = in_layers + pace * self.loss_layers * (stage == layout.pp - 1)
         groups = work.reshape(layout.pp, layout.dp, layout.tp).max(axis=2)

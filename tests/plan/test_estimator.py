@@ -48,6 +48,31 @@ def test_one_spike_and_plain_noise_leave_devices_equal():
     assert np.ptp(watch(job, 1, estimator).model().slot_ms) == 0
 
 
+def test_a_wandering_device_is_planned_for_at_its_average_since_the_fault_began():
+    job = Job(Layout(dp=4), wander=0.5)
+    estimator = watch(job, 60)
+    job.slow = {1: 2}
+    ratios = {"present": [], "lasting": []}
+    watch(job, 30, estimator)
+    for _ in range(40):
+        present = watch(job, 1, estimator).model()
+        for name, model in (("present", present), ("lasting", estimator.lasting(present, {1: 61}))):
+            ratios[name].append(model.slot_ms[1] / model.slot_ms[0])
+    assert np.mean(ratios["lasting"]) == pytest.approx(2, rel=0.15)
+    assert np.std(ratios["lasting"]) < np.std(ratios["present"]) / 3
+
+
+@pytest.mark.parametrize("noise", [0.005, 0.1])
+def test_noise_a_warm_up_and_one_flapping_device_are_no_wander(noise):
+    job = Job(Layout(dp=2), noise=noise, slow={0: 1.5, 1: 1.5})
+    estimator = watch(job, 30)
+    for slow in [{}, {1: 2}, {}, {1: 2}]:
+        job.slow = slow
+        watch(job, 15, estimator)
+    present = estimator.model()
+    assert estimator.lasting(present, {}) is present
+
+
 def test_slowness_stays_with_the_slot():
     job = Job(Layout(pp=4), slow={0: 3})
     estimator = watch(job, 6)

@@ -48,6 +48,23 @@ def test_heavy_noise_neither_hides_the_cure_nor_undoes_it(layout, seed):
     assert job.run(80).plan == job.healthy_plan
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("layout", [Layout(pp=2), Layout(dp=2)], ids=str)
+def test_devices_whose_speed_wanders_are_not_chased(layout, seed):
+    job = slowed(layout, micro_batches=18, noise=0.05, wander=0.6, seed=seed, pause_ms=600).run(100)
+    assert job.true_ms() < 0.9 * job.true_ms(job.healthy_plan)
+    assert len(job.moves) <= 4
+    job.slow = {}
+    assert job.run(50).plan == job.healthy_plan
+
+
+@pytest.mark.parametrize("layout", [Layout(pp=2), Layout(dp=2)], ids=str)
+def test_what_is_left_of_a_fault_that_has_ended_does_not_keep_its_plan(layout):
+    job = slowed(layout).run(30)
+    job.slow, job.unnamed = {}, {1: 1.4}
+    assert job.run(40).plan == job.healthy_plan
+
+
 @pytest.mark.parametrize("cause", ["", "unknown", "data_imbalance"])
 def test_nothing_is_done_without_a_cause_that_a_plan_can_cure(cause):
     assert Job(PP2_DP2, cause=cause, loss_layers=4, noise=0.1).run(50).decisions == []

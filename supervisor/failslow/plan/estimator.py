@@ -1,6 +1,8 @@
 """Builds the cost model from the steps of a running job."""
 
 from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from failslow.plan.links import Traffic, link_costs
 from failslow.plan.memory import Memory
 from failslow.plan.model import Model, completed, slots_of
 from failslow.plan.track import Level, Track
+from failslow.plan.wander import Wander
 
 TINY_MS = 1e-6
 
@@ -25,6 +28,7 @@ class Estimator:
         self._slot_ms, self._end_layers, self._optimizer_layers = Track(), Track(), Track()
         self._forward_share, self._data_ms = Track(), Track()
         self._step_ms, self._sampled_step_ms = Track(), Track()
+        self._wander = Wander()
         self._adopt(Plan())
 
     @property
@@ -41,11 +45,12 @@ class Estimator:
         if step.traffic is not None and len(step.traffic):
             self.traffic.append(Traffic(self.layout, step))
         if step.ranks is not None:
-            self._observe_ranks(step.ranks, step.time_ms)
+            self._observe_ranks(step.ranks, step)
 
     def forget_devices(self) -> None:
         """For when slots have been given other hardware."""
         self._slot_ms.clear()
+        self._wander.clear()
         self._adopt(self._plan)
 
     def model(self) -> Model:
@@ -66,6 +71,14 @@ class Estimator:
             error=float(slots.error.max() if len(self._slot_ms) else step.error[0]),
         ).calibrated(self._plan)
 
+    def lasting(self, present: Model, slow_since: Mapping[int, int]) -> Model:
+        """The model to plan with: where speeds wander, it has their averages."""
+        slots = self._wander.averaged(self._slot_ms.level(self.layout.world_size), slow_since)
+        if slots is None:
+            return present
+        averaged = replace(present, slot_ms=_pooled(slots), error=float(slots.error.max()))
+        return replace(averaged, measured_ms=averaged.predict(self._plan))
+
     def _calibration(self) -> Track:
         # Step times must come from the same steps as the compute times, or one would lag.
         return self._sampled_step_ms if len(self._slot_ms) else self._step_ms
@@ -80,7 +93,7 @@ class Estimator:
         self._sampled_step_ms.clear()
         self.traffic.clear()
 
-    def _observe_ranks(self, rows: np.ndarray, step_ms: float) -> None:
+    def _observe_ranks(self, rows: np.ndarray, step: Step) -> None:
         size = self.layout.world_size
         inside = (rows["rank"] >= 0) & (rows["rank"] < size)
         rows = rows if inside.all() else rows[inside]
@@ -104,9 +117,10 @@ class Estimator:
         slot_ms = np.empty(size)
         slot_ms[self._slots] = rank_ms
         self._slot_ms.add(slot_ms)
+        self._wander.add(step.step, slot_ms)
         self._end_layers.add(np.maximum(compute - in_layers, 0) / counts / rank_ms)
         self._optimizer_layers.add(column("optimizer_ms") / layers / rank_ms)
-        self._sampled_step_ms.add(np.array([step_ms]))
+        self._sampled_step_ms.add(np.array([step.time_ms]))
         self._data_ms.add(np.fmax.reduce(column("data_ms"), keepdims=True))
         forward, backward = column("forward_ms"), column("backward_ms")
         both = forward + backward > 0

@@ -37,6 +37,12 @@ class Faults:
         self._earlier_ms: dict[tuple[int, ...], float] = {}
         self._times: deque[tuple[int, float, Plan]] = deque(maxlen=256)
 
+    @property
+    def slow_since(self) -> dict[int, int]:
+        """The slots that compute slowly, each with the first step of its episode."""
+        slow = (fault for fault in self._open.values() if fault.episode.cause == "compute")
+        return {slot: fault.episode.first_step for fault in slow for slot in fault.slots}
+
     def update(self, step: Step, episodes: Sequence[Episode]) -> list[Fault]:
         if step.routine and step.time_ms > 0:
             self._times.append((step.step, step.time_ms, step.plan))

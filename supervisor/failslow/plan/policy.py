@@ -42,6 +42,8 @@ class Policy:
         # The placement before a slow link was avoided, and its healthy step time.
         self._old_placement: tuple[tuple[int, ...], float] | None = None
         self._open: list[Fault] = []
+        # The slots that have been slow since the job was last at home.
+        self._relieved: set[int] = set()
         self._episodes: frozenset[int] = frozenset()
         self._outstanding: Trial | None = None
         self._trial: Trial | None = None
@@ -72,9 +74,11 @@ class Policy:
             self._idle_steps -= 1
             return None
 
-        remedies = Remedies(self._estimator, self._ranks_per_node, step.plan, options)
+        present = self._estimator.model()
+        model = self._estimator.lasting(present, self._faults.slow_since)
+        remedies = Remedies(self._estimator, model, self._ranks_per_node, step.plan, options)
         if self._trial:
-            decision = self._review(self._trial, remedies.model, options)
+            decision = self._review(self._trial, present, options)
         elif self._open and not (self._away() and remedies.cleared(self._open, self._home_plan())):
             decision = self._escalation.decide(remedies, self._open, self._home_plan(), options)
             self._idle_steps = 0 if self._escalation.has_remedy else IDLE_STEPS
@@ -152,6 +156,7 @@ class Policy:
     def _follow_episodes(self, step: Step, episodes: Sequence[Episode]) -> None:
         was_at_fault = self._hardware_at_fault()
         self._open = self._faults.update(step, episodes)
+        self._relieved = {*(self._relieved if self._away() else ()), *self._faults.slow_since}
         names = frozenset(episode.detected_step for episode in episodes)
         if was_at_fault != self._hardware_at_fault() or (self._episodes and not names):
             self._forgone_ms, self._idle_steps = 0.0, 0
@@ -199,8 +204,10 @@ class Policy:
     def _go_back(self, remedies: Remedies, options: Options) -> Decision | None:
         current_ms = remedies.current_ms
         if self._away():
-            target = remedies.healthy_plan(self._home_plan(), remedies.model)
-            predicted_ms = remedies.model.predict(target)
+            # What is left of a fault that has ended is no reason to keep its plan.
+            healed = remedies.model.healed(self._relieved)
+            target = remedies.healthy_plan(self._home_plan(), healed)
+            current_ms, predicted_ms = healed.predict(self._plan), healed.predict(target)
             gain_ms = current_ms - predicted_ms
             if self._operator_chose and gain_ms <= remedies.margin * current_ms:
                 self._home = self._plan

@@ -18,10 +18,9 @@ LEAST_GAIN_OVER_HEALTHY_PLAN = 0.04
 
 class Remedies:
     def __init__(
-        self, estimator: Estimator, ranks_per_node: int, plan: Plan, options: Options
+        self, estimator: Estimator, model: Model, ranks_per_node: int, plan: Plan, options: Options
     ) -> None:
-        self.plan = plan
-        self.model = estimator.model()
+        self.plan, self.model = plan, model
         self.current_ms = self.model.measured_ms
         self.margin = max(LEAST_GAIN, self.model.error)
         """The share of a step that a plan must save to be clearly better."""

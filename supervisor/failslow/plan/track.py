@@ -44,10 +44,8 @@ class Track:
         samples = np.array(self._samples)[::-1]
         for age in range(1, len(samples)):
             np.copyto(samples[age], samples[age - 1], where=np.isnan(samples[age]))
-        noise = _noise(samples)
-        if len(samples) >= 3:
-            a, b, c = samples[:-2], samples[1:-1], samples[2:]
-            samples = np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+        noise = noise_of(samples)
+        samples = despiked(samples)
         jump = 1 + np.clip(3 * noise, SMALLEST_JUMP, CERTAIN_JUMP)
         near = (samples <= samples[0] * jump) & (samples * jump >= samples[0])
         since_jump = np.logical_and.accumulate(near, axis=0)
@@ -56,7 +54,15 @@ class Track:
         return Level(value, noise / np.sqrt(count + 1))
 
 
-def _noise(samples: np.ndarray) -> float:
+def despiked(samples: np.ndarray) -> np.ndarray:
+    """The median of each three neighbouring rows."""
+    if len(samples) < 3:
+        return samples
+    a, b, c = samples[:-2], samples[1:-1], samples[2:]
+    return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
+
+
+def noise_of(samples: np.ndarray) -> float:
     """Relative standard deviation, from successive differences so that jumps hardly count."""
     logs = np.log(samples[:, np.flatnonzero(samples.min(axis=0) > 0)[:NOISE_SERIES]])
     changes = np.abs(np.diff(logs, axis=0))

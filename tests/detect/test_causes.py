@@ -118,6 +118,34 @@ def test_a_slow_device_stays_known_after_work_is_moved_off_it(change, with_layer
     assert job.run(30) == []
 
 
+def remedied_job():
+    """Slow from step 41, and on another plan from step 51 to step 90."""
+    job = Job(Layout(pp=2), spikes=0)
+    job.run(40)
+    job.slow = {1: 2}
+    job.run(10)
+    job.replan(layers=(6, 2))
+    job.run(40)
+    job.slow = {}
+    return job
+
+
+def test_an_episode_that_ends_after_going_back_keeps_its_steps_under_the_remedy():
+    job = remedied_job()
+    job.replan(layers=(4, 4))
+    (ended,) = job.run(20)
+    assert (ended.ended, ended.first_step, ended.last_step) == (True, 41, pytest.approx(90, abs=2))
+
+
+def test_a_fault_that_returns_with_the_old_plan_is_a_new_episode():
+    job = remedied_job()
+    assert job.run(20)[-1].ended
+    job.replan(layers=(4, 4))
+    job.slow_a_link(0, 1, 2)
+    job.clock = Clock.ENQUEUE
+    assert [episode.first_step for episode in job.run(20)][:1] == [111]
+
+
 def test_a_change_of_plan_is_no_fault():
     job = started(Layout(pp=2, dp=2))
     job.replan(layers=(1, 7))

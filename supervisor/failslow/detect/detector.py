@@ -149,6 +149,7 @@ class Detector:
             return []
         known = step.plan in self._watches
         self._watch = self._watches.pop(step.plan) if known else StepTimeWatch()
+        self._watch.resume(previous.step, still_slow=self._book.has_fault)
         self._watches[step.plan] = self._watch
         if len(self._watches) > REMEMBERED_PLANS:
             del self._watches[next(iter(self._watches))]

@@ -84,6 +84,15 @@ class StepTimeWatch:
         """Expect steps to take `factor` times as long from now on."""
         self._scale += math.log(factor)
 
+    def resume(self, after_step: int, still_slow: bool) -> None:
+        """Go on after steps that were not seen, as they ran under another plan."""
+        self._steps.clear()
+        self._recovering.clear()
+        if self.slowdown and still_slow:
+            self.slowdown.last_step, self.slowdown.recovery = after_step, 0.0
+        else:
+            self.slowdown = None
+
     def add(self, step: int, time_ms: float) -> None:
         value = math.log(time_ms) - self._scale
         if self.slowdown:

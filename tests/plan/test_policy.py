@@ -62,7 +62,7 @@ def test_devices_whose_speed_wanders_are_not_chased(layout, seed):
 def test_what_is_left_of_a_fault_that_has_ended_does_not_keep_its_plan(layout):
     job = slowed(layout).run(30)
     job.slow, job.unnamed = {}, {1: 1.4}
-    assert job.run(40).plan == job.healthy_plan
+    assert job.run(80).plan == job.healthy_plan
 
 
 @pytest.mark.parametrize("cause", ["", "unknown", "data_imbalance"])
@@ -159,6 +159,16 @@ def test_a_fault_that_worsens_is_not_blamed_on_the_plan():
     job.run(15)
     assert not any(move.revert for move in job.moves)
     assert job.plan.layers[1] == 1
+
+
+@pytest.mark.parametrize("share", [1.5, 2, 2.5])
+def test_a_step_in_which_the_fault_ends_is_not_planned_for(share):
+    for steps in range(30, 33):
+        job = slowed(PP4, 4, layers=16).run(steps)
+        job.decisions.clear()
+        job.slow = {1: share}
+        job.run(1).slow = {}
+        assert [move.plan for move in job.run(30).moves] == [job.healthy_plan]
 
 
 def test_memory_headroom_is_never_exceeded():

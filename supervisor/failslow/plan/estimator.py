@@ -1,7 +1,7 @@
 """Builds the cost model from the steps of a running job."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -78,6 +78,10 @@ class Estimator:
             return present
         averaged = replace(present, slot_ms=_pooled(slots), error=float(slots.error.max()))
         return replace(averaged, measured_ms=averaged.predict(self._plan))
+
+    def moving(self, slots: Collection[int]) -> bool:
+        """Whether one of them is between two speeds, as in the step in which a fault ends."""
+        return bool(self._slot_ms.level(self.layout.world_size).moving[list(slots)].any())
 
     def _calibration(self) -> Track:
         # Step times must come from the same steps as the compute times, or one would lag.

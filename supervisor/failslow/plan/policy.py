@@ -74,6 +74,8 @@ class Policy:
             self._idle_steps -= 1
             return None
 
+        if self._estimator.moving(self._relieved):
+            return None
         present = self._estimator.model()
         model = self._estimator.lasting(present, self._faults.slow_since)
         remedies = Remedies(self._estimator, model, self._ranks_per_node, step.plan, options)

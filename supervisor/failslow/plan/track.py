@@ -17,6 +17,8 @@ class Level:
     """NaN where nothing was ever measured."""
     error: np.ndarray
     """The standard error, as a share of the value."""
+    moving: np.ndarray
+    """Where the latest sample has jumped away from the value."""
 
 
 class Track:
@@ -40,18 +42,19 @@ class Track:
 
     def level(self, size: int) -> Level:
         if not self._samples:
-            return Level(np.full(size, np.nan), np.zeros(size))
+            return Level(np.full(size, np.nan), np.zeros(size), np.zeros(size, bool))
         samples = np.array(self._samples)[::-1]
         for age in range(1, len(samples)):
             np.copyto(samples[age], samples[age - 1], where=np.isnan(samples[age]))
-        noise = noise_of(samples)
+        noise, latest = noise_of(samples), samples[0]
         samples = despiked(samples)
         jump = 1 + np.clip(3 * noise, SMALLEST_JUMP, CERTAIN_JUMP)
         near = (samples <= samples[0] * jump) & (samples * jump >= samples[0])
         since_jump = np.logical_and.accumulate(near, axis=0)
         count = np.maximum(since_jump.sum(axis=0), 1)
         value = (samples * since_jump).sum(axis=0, dtype=float) / count
-        return Level(value, noise / np.sqrt(count + 1))
+        moving = (latest > value * jump) | (latest * jump < value)
+        return Level(value, noise / np.sqrt(count + 1), moving)
 
 
 def despiked(samples: np.ndarray) -> np.ndarray:

@@ -43,9 +43,8 @@ class Wander:
         alike &= steps[: len(costs), None] >= first_step
         counted = np.logical_and.accumulate(alike, axis=0) & np.isfinite(costs)
         total = present.value + np.where(counted, costs, 0).sum(axis=0)
-        return Level(
-            total / (1 + counted.sum(axis=0)), np.hypot(present.error, AVERAGE_ERROR * size)
-        )
+        error = np.hypot(present.error, AVERAGE_ERROR * size)
+        return Level(total / (1 + counted.sum(axis=0)), error, present.moving)
 
     def _size(self) -> float:
         """The typical device's relative spread, less what is only noise from step to step."""

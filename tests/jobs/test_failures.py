@@ -56,6 +56,21 @@ def test_a_job_outlives_its_workers_its_redis_and_its_controller(supervisor, ref
     reference.check(PP2, job.losses())
 
 
+def test_micro_batches_that_run_out_of_memory_are_given_up(supervisor, faults):
+    replicas = (*TINY, "--tp", 1, "--pp", 1, "--nproc-per-node", 2, "--max-restarts", 0)
+    job = supervisor(*replicas, "--save-interval", 10, env=faults.env)
+    job.wait_for_event("checkpoint_saved")
+    job.must("rebalance", "3,1")
+    faults.arm("run out of memory", rank=0)
+    assert "[3, 1] ran out of memory" in job.wait_for_event("plan_reverted")["reason"]
+    assert job.wait_running(generation=2)["micro_batches"] == [2, 2]
+
+    faults.arm("run out of memory", rank=1, tokens=48)
+    refused = job.command("rebalance", "1,3")
+    assert (refused.returncode, "out of memory" in refused.stderr) == (1, True)
+    assert job.wait_running(generation=3)["micro_batches"] == [2, 2]
+
+
 def test_it_gives_up_without_progress_and_names_the_first_failure(supervisor, faults):
     faults.arm("raise", rank=1, again=True)
     job = supervisor(*PP2, "--max-restarts", 1, env=faults.env)

@@ -1,5 +1,9 @@
 """From a drill to its name, its remedy and the way back."""
 
+import socket
+
+import pytest
+
 from tests.harness import TINY, cluster_arguments, free_port
 
 DP2 = (*TINY, "--tp", 1, "--pp", 1, "--nproc-per-node", 2, "--layers", 2, "--global-batch-size", 16)
@@ -24,6 +28,17 @@ def test_auto_moves_work_off_a_slow_rank_and_back(supervisor, reference):
     assert job.events("plan_applied") and job.events("plan_reverted")
     assert len(job.events("generation_started")) == 1
     reference.check(DP2, job.losses(), 1e-4)
+
+
+def test_a_resumed_job_goes_back_to_its_healthy_plan(supervisor):
+    first = supervisor(*DP2, *DRILLED, "--mitigate", "auto")
+    first.wait_running(step=12)
+    first.must("inject", "--rank", 1, "--factor", 3, "--seconds", 0)
+    first.wait_for_event("plan_applied")
+    first.stop()
+    second = supervisor(*DP2, *DRILLED, "--mitigate", "auto")
+    assert second.wait_for_event("plan_reverted")["micro_batches"] == [4, 4]
+    assert second.events("generation_started")[0]["micro_batches"] != [4, 4]
 
 
 def test_advice_changes_nothing_and_its_command_works(supervisor):
@@ -54,3 +69,20 @@ def test_auto_swaps_in_a_spare_when_no_work_can_move(supervisor, reference, tmp_
     spare.finish()
     assert [step["step"] for step in first.steps()] == list(range(1, len(first.steps()) + 1))
     reference.check(model, first.losses())
+
+
+@pytest.mark.slow
+def test_auto_requeues_without_the_slow_node_when_there_is_no_spare(supervisor, tmp_path):
+    model, port = (*TINY, "--tp", 1, "--pp", 2, "--layers", 2), free_port()
+    shared = (*DRILLED, "--mitigate", "auto", "--ckpt-dir", tmp_path / "shared", "--allow-requeue")
+    first, slow = (
+        supervisor(*model, *shared, *cluster_arguments(2, rank), name=f"node{rank}", port=port)
+        for rank in range(2)
+    )
+    first.wait_running(step=12)
+    first.must("inject", "--rank", 1, "--factor", 8, "--seconds", 0)
+    first.finish(75)
+    slow.finish(75)
+    assert first.events("plan_proposed")[-1]["nodes"] == [1]
+    assert (first.run_folder / "exclude_nodes.txt").read_text().split() == [socket.gethostname()]
+    assert (tmp_path / "shared" / f"iter_{first.steps()[-1]['step']:07d}").is_dir()

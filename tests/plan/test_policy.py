@@ -187,6 +187,51 @@ def test_after_running_out_of_memory_that_many_layers_are_never_tried_again():
     assert tried == list(range(tried[0], 7, -1))
 
 
+def test_a_plan_that_runs_out_of_memory_later_is_not_tried_again():
+    job = Job(PP4, layers=12, cause="stage_imbalance", loss_layers=3).run(40)
+    too_large, job.plan = job.plan, job.healthy_plan
+    job.policy.ran_out_of_memory(too_large, job.plan)
+    job.decisions.clear()
+    assert too_large != job.healthy_plan
+    assert too_large not in [move.plan for move in job.run(100).moves]
+
+
+@pytest.mark.parametrize("layout", [PP4, DP4], ids=str)
+@pytest.mark.parametrize("still_slow", [True, False])
+def test_a_successor_goes_back_if_the_fault_is_gone(layout, still_slow):
+    job = slowed(layout, 4).run(30)
+    remedy = job.plan
+    job.policy = Policy(layout, 4, act=True, home=job.policy.home)
+    job.slow, job.unnamed = {}, job.slow if still_slow else {}
+    job.episode, job.state = None, ""
+    assert job.run(60).plan == (remedy if still_slow else job.healthy_plan)
+
+
+def test_a_remedy_that_arrives_after_the_fault_has_ended_is_undone():
+    job = slowed(PP4, 4)
+    job.outcome = lambda decision: "unanswered"
+    (remedy,) = job.run(20).moves
+    job.slow, job.outcome = {}, lambda decision: "applied"
+    job.run(10).plan = remedy.plan
+    job.policy.applied(remedy, 2000)
+    assert job.run(80).plan == job.healthy_plan
+
+
+def test_it_does_not_go_back_to_a_device_that_has_slowed_again():
+    job = slowed(PP4, 4).run(30)
+    remedy, job.slow = job.plan, {}
+    job.run(6).unnamed = {1: 4}
+    assert job.run(80).plan == remedy
+
+
+def test_a_node_whose_ranks_all_jitter_is_relieved():
+    job = Job(Layout(dp=32), layers=1, micro_batches=128).run(12)
+    for _ in range(15):
+        job.slow = {slot: 2 * job.random.uniform(0.8, 1.2) for slot in range(12)}
+        job.run(1)
+    assert actions(job)[:1] == ["rebalance"]
+
+
 def test_a_refused_remedy_gives_way_to_the_next():
     job = slowed(PP2_DP2)
     job.outcome = lambda decision: "refused" if decision.action == "rebalance" else "applied"

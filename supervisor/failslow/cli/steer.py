@@ -72,12 +72,14 @@ def release(job: JobClient) -> None:
 
 
 @click.command()
-@click.argument("node", type=click.IntRange(min=0))
+@click.argument("nodes", type=click.IntRange(min=0), nargs=-1, required=True)
 @talks_to_job
-def drain(job: JobClient, node: int) -> None:
-    """Move the job off the node of this rank, onto a spare."""
-    outcome = job.ask(Request(action="drain", nodes=(node,)))
-    click.echo(f"{outcome or f'A spare has taken the place of node {node}'}.")
+def drain(job: JobClient, nodes: tuple[int, ...]) -> None:
+    """Move the job off the NODES of these ranks, onto spares."""
+    nodes = tuple(sorted(set(nodes)))
+    outcome = job.ask(Request(action="drain", nodes=nodes))
+    swaps = (f"A spare has taken the place of node {node}." for node in nodes)
+    click.echo(f"{outcome}." if outcome else " ".join(swaps))
 
 
 @click.command()

@@ -20,7 +20,7 @@ from failslow.protocol import Timings
 def command_for(decision: Decision, plan: Plan) -> str:
     """What an operator would type to do the same."""
     if decision.nodes:
-        return " && ".join(f"failslow drain {node}" for node in decision.nodes)
+        return f"failslow drain {' '.join(map(str, decision.nodes))}"
     target, commands = decision.plan, []
     for name, new, old in (
         ("reassign", target.placement or tuple(range(len(plan.placement))), plan.placement),
@@ -30,6 +30,10 @@ def command_for(decision: Decision, plan: Plan) -> str:
         if new != old:
             commands.append(f"failslow {name} {','.join(map(str, new))}")
     return " && ".join(commands)
+
+
+def _words(plan: Plan) -> str:
+    return f"layers {list(plan.layers)}, micro-batches {list(plan.micro_batches)}"
 
 
 class Analyst:
@@ -60,7 +64,7 @@ class Analyst:
             can_test = bool(facts and "test" not in facts.refusals)
             self._detector = Detector(layout, can_test, ranks_per_node=self._job.nproc_per_node)
             act = self._job.settings.mitigate == "auto"
-            self._policy = Policy(layout, self._job.nproc_per_node, act)
+            self._policy = Policy(layout, self._job.nproc_per_node, act, self._record.home)
         self._report(self._detector.observe(step), step.step)
         if self._record.stage == Stage.RUNNING and (test := self._detector.take_test()):
             self._ask_for(test)
@@ -74,6 +78,7 @@ class Analyst:
             (self._policy.hold if self._held else self._policy.release)()
         if decision := self._policy.observe(step, self.episodes, options):
             self._propose(decision, step)
+        self._record.home = self._policy.home
 
     def add_timings(self, timings: Timings) -> None:
         record = self._record
@@ -130,12 +135,15 @@ class Analyst:
 
     def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
         if self._policy:
-            self._policy.failed(Decision("repartition", plan), out_of_memory=True)
-        self._plan_event("plan_reverted", fallback, f"layers {list(plan.layers)} ran out of memory")
+            self._policy.ran_out_of_memory(plan, fallback)
+        self._plan_event("plan_reverted", fallback, f"{_words(plan)} ran out of memory")
+
+    def node_replaced(self) -> None:
+        if self._policy:
+            self._policy.forget_devices()
 
     def _plan_event(self, event: str, plan: Plan, reason: str, /, **fields: object) -> None:
-        words = f"layers {list(plan.layers)}, micro-batches {list(plan.micro_batches)}"
-        message = f"{'Back to' if event == 'plan_reverted' else 'Now'} {words}"
+        message = f"{'Back to' if event == 'plan_reverted' else 'Now'} {_words(plan)}"
         details = dataclasses.asdict(plan) | fields
         self._journal.event(event, message, step=self._record.step, reason=reason, **details)
 

@@ -69,7 +69,6 @@ class Controller:
         self._success_command: SuccessCommand | None = None
         self._broken_parts: set[str] = set()
         self._last_error: dict[str, str] = {}
-        self._startup_ms = 0.0
         self._connected = self._end_recorded = False
         self._outputs = Outputs(job, start.log_folder, self._guarded)
         self._outputs.open(start.run_name, self._host_of_slot)
@@ -92,11 +91,12 @@ class Controller:
     def settle(self, refusal: str | None, out_of_memory: bool = False) -> None:
         self._dispatcher.settle(refusal, out_of_memory)
 
-    def ran_out_of_memory(self, plan: Plan) -> None:
-        self._analyst.ran_out_of_memory(plan, self._record.previous or plan)
+    def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
+        self._analyst.ran_out_of_memory(plan, fallback)
 
     def node_replaced(self, node: int) -> None:
         self._dispatcher.end_drills_on(node)
+        self._analyst.node_replaced()
 
     def generation_cleared(self) -> None:
         steps = self._joiner.flush()
@@ -154,6 +154,9 @@ class Controller:
         record = self._record
         if self._joiner.generation != record.generation and record.order.launch:
             layout, plan = self._job.layout, record.order.launch.plan
+            if record.stepped and record.facts:
+                # After a controller's crash: a script has long since said what it really runs.
+                layout, plan = record.facts.layout, record.plan
             self._joiner = StepJoiner(
                 layout, self._job.nnodes, record.generation, plan, record.step
             )
@@ -182,7 +185,8 @@ class Controller:
     def _take_step(self, step: FinishedStep) -> None:
         self._pace.add(step)
         self._vigil.deadlines.step_seconds = (self._pace.step_ms or step.measured.time_ms) / 1000
-        self._startup_ms = self._startup_ms or (self._now - self._began) * 1000
+        if not self._record.startup_ms:
+            self._record.startup_ms = (self._now - self._began) * 1000
         self._journal.step(step)
         self._lifecycle.step_finished(step.measured)
         self._guarded("The per-rank history", lambda: self._history.add(step.measured))
@@ -207,8 +211,8 @@ class Controller:
             remaining_steps=facts.total_steps - record.step
             if facts and facts.total_steps
             else None,
-            startup_ms=self._startup_ms,
-            restart_ms=self._startup_ms * _RESTART_SHARE,
+            startup_ms=record.startup_ms,
+            restart_ms=record.startup_ms * _RESTART_SHARE,
         )
 
     def _guarded(self, part: str, work: Callable[[], None]) -> None:

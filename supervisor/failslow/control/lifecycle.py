@@ -27,7 +27,7 @@ class Listener(Protocol):
     def settle(self, refusal: str | None, out_of_memory: bool = False) -> None:
         """The active request has been carried out, or cannot be."""
 
-    def ran_out_of_memory(self, plan: Plan) -> None:
+    def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
         """A plan that had been in force was given up."""
 
     def node_replaced(self, node: int) -> None:
@@ -83,9 +83,7 @@ class Lifecycle:
                 self._enter(Stage.RUNNING)
         if record.active and record.target == step.plan and (first or record.order.stop == Stop.NO):
             if record.active.action == "rebalance" or first:
-                if record.target.layers != record.plan.layers:
-                    record.previous = record.plan
-                record.plan, record.target = record.target, None
+                record.adopt(step.plan)
                 self._listener.settle(None)
 
     def restart(self, stop: Stop) -> None:
@@ -347,9 +345,11 @@ class Lifecycle:
             refusal = f"The new workers could not make a step, so the old plan stays: {story}"
             self._give_up_target(refusal, out_of_memory=cause == "memory")
             record.reason = refusal
-        elif cause == "memory" and record.previous and record.resume.source != "memory":
-            self._listener.ran_out_of_memory(record.plan)
-            record.plan, record.previous = record.previous, None
+        elif cause == "memory" and record.active and record.active.action == "rebalance":
+            self._give_up_target(f"The old micro-batches stay: {story}", out_of_memory=True)
+        elif cause == "memory" and record.fallbacks and record.resume.source != "memory":
+            given_up, record.plan = record.plan, record.fallbacks.pop()
+            self._listener.ran_out_of_memory(given_up, record.plan)
         else:
             if cause == "state":
                 record.resume = Resume()

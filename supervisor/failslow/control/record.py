@@ -14,6 +14,8 @@ from failslow.protocol import Drill, Facts, Order, Resume
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import write_atomically
 
+_MOST_FALLBACKS = 4
+
 
 class ControllerStart(BaseModel):
     """What node 0's agent tells the controller."""
@@ -34,6 +36,7 @@ class RunState(BaseModel):
     run_name: str
     nnodes: int
     plan: Plan
+    home: Plan | None = None
     held: bool = False
     ended: bool = False
 
@@ -87,8 +90,10 @@ class Record(BaseModel):
     """In force."""
     target: Plan | None = None
     """Asked for, but not yet proven by a step."""
-    previous: Plan | None = None
-    """In force before the layers last moved."""
+    fallbacks: list[Plan] = []
+    """The plans that led to it, for when it runs out of memory. The latest is last."""
+    home: Plan | None = None
+    """The planner's healthy plan."""
     held: bool = False
     """An operator chose the plan."""
     facts: Facts | None = None
@@ -100,6 +105,8 @@ class Record(BaseModel):
     """The current generation has made a step."""
     step: int = 0
     furthest_step: int = 0
+    startup_ms: float = 0
+    """From the first controller's start to the first step."""
     strikes: int = 0
     """Unplanned restarts since the job last got further than ever before."""
     first_failure: str = ""
@@ -116,6 +123,12 @@ class Record(BaseModel):
     @property
     def generation(self) -> int:
         return self.order.launch.generation if self.order.launch else 0
+
+    def adopt(self, plan: Plan) -> None:
+        """It has made a step. Going back to an earlier plan drops those that came after it."""
+        earlier = [*self.fallbacks, self.plan, plan]
+        self.fallbacks = earlier[: earlier.index(plan)][-_MOST_FALLBACKS:]
+        self.plan, self.target = plan, None
 
     def instruct(self, **changes: object) -> None:
         if any(getattr(self.order, name) != value for name, value in changes.items()):
@@ -188,6 +201,7 @@ class RecordKeeper:
             run_name=self._start.run_name,
             nnodes=self._start.job.nnodes,
             plan=Plan() if requeued else record.plan,
+            home=None if requeued else record.home,
             held=record.held,
             ended=record.stage == Stage.ENDED,
         )
@@ -208,6 +222,7 @@ class RecordKeeper:
             ),
             entered_at=now,
             plan=plan_to_resume(saved, facts),
+            home=earlier.home if earlier else None,
             held=bool(earlier and earlier.held),
             facts=facts,
             reason="resume" if manifest else "start",

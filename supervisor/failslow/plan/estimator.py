@@ -80,8 +80,9 @@ class Estimator:
         return replace(averaged, measured_ms=averaged.predict(self._plan))
 
     def moving(self, slots: Collection[int]) -> bool:
-        """Whether one of them is between two speeds, as in the step in which a fault ends."""
-        return bool(self._slot_ms.level(self.layout.world_size).moving[list(slots)].any())
+        """Whether they are all between two speeds, as in the step in which a fault ends."""
+        size = self.layout.world_size
+        return bool(slots and self._slot_ms.level(size).moving[list(slots)].all())
 
     def _calibration(self) -> Track:
         # Step times must come from the same steps as the compute times, or one would lag.

@@ -11,6 +11,7 @@ from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault, Faults
 from failslow.plan.ledger import Ledger
 from failslow.plan.model import Model
+from failslow.plan.relieved import Relieved
 from failslow.plan.remedies import LEAST_GAIN, Remedies
 from failslow.plan.track import WINDOW
 from failslow.plan.trial import Trial
@@ -30,20 +31,22 @@ class Policy:
     """Call `observe` at every step, and answer each decision but "wait" with `applied` or `failed`.
 
     With `act` false, decisions are advice: each is given once and none expects an answer.
+    `home` is what an earlier policy of the same run left in its `home`.
     """
 
-    def __init__(self, layout: Layout, ranks_per_node: int, act: bool) -> None:
+    def __init__(
+        self, layout: Layout, ranks_per_node: int, act: bool, home: Plan | None = None
+    ) -> None:
         self._ranks_per_node, self._act = ranks_per_node, act
         self._estimator, self._faults, self._ledger = Estimator(layout), Faults(layout), Ledger()
         self._escalation = Escalation(self._ledger, act)
         self._plan = Plan()
-        # The division of work to come back to.
-        self._home: Plan | None = None
+        self.home = home
+        """The division of work to come back to."""
         # The placement before a slow link was avoided, and its healthy step time.
         self._old_placement: tuple[tuple[int, ...], float] | None = None
         self._open: list[Fault] = []
-        # The slots that have been slow since the job was last at home.
-        self._relieved: set[int] = set()
+        self._relieved = Relieved()
         self._episodes: frozenset[int] = frozenset()
         self._outstanding: Trial | None = None
         self._trial: Trial | None = None
@@ -74,7 +77,7 @@ class Policy:
             self._idle_steps -= 1
             return None
 
-        if self._estimator.moving(self._relieved):
+        if self._estimator.moving(self._relieved.slots):
             return None
         present = self._estimator.model()
         model = self._estimator.lasting(present, self._faults.slow_since)
@@ -90,7 +93,8 @@ class Policy:
         if decision and decision.action != "wait":
             if not self._act:
                 return self._advise(decision, remedies)
-            self._outstanding = Trial(decision, step.plan, remedies.model, self._episodes)
+            for_hardware = self._hardware_at_fault() or bool(self._relieved.slots)
+            self._outstanding = Trial(decision, step.plan, model, self._episodes, for_hardware)
         return decision
 
     def applied(self, decision: Decision, pause_ms: float) -> None:
@@ -105,8 +109,7 @@ class Policy:
         self._ledger.note_move(round_trip=cleared or restless)
         self._forgone_ms, self._operator_chose = 0.0, False
         if decision.nodes:
-            self._faults.forget()
-            self._estimator.forget_devices()
+            self.forget_devices()
         elif not decision.revert:
             self._trial = trial
         if decision.action == "reassign":
@@ -115,8 +118,8 @@ class Policy:
                 self._old_placement = None
             elif links and not self._old_placement and not self._away():
                 self._old_placement = (trial.old_plan.placement, min(links))
-        elif cleared or not self._hardware_at_fault():
-            self._home = decision.plan
+        elif cleared or not trial.for_hardware:
+            self.home = decision.plan
 
     def failed(self, decision: Decision, out_of_memory: bool) -> None:
         """The decision was refused or rolled back."""
@@ -125,6 +128,18 @@ class Policy:
             self._estimator.memory.ran_out(trial.old_plan if trial else self._plan, decision.plan)
         learnt = out_of_memory and decision.action in ("rebalance", "repartition")
         self._ledger.bar(decision, BARRED_AFTER_OUT_OF_MEMORY if learnt else BARRED_AFTER_FAILURE)
+
+    def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
+        """A plan that had been in force was given up for `fallback`."""
+        self._estimator.memory.ran_out(fallback, plan)
+        self._trial = None
+        if self.home == plan:
+            self.home = fallback
+
+    def forget_devices(self) -> None:
+        """A node has been replaced."""
+        self._faults.forget()
+        self._estimator.forget_devices()
 
     def note_pause(self, action: str, pause_ms: float) -> None:
         """A pause that was measured on an operator's request."""
@@ -141,24 +156,26 @@ class Policy:
         self._advised.clear()
 
     def _follow_plan(self, plan: Plan) -> None:
-        if plan == self._plan and self._home is not None:
+        if plan == self._plan and self.home is not None:
             return
-        home = plan if self._home is None else self._home
-        if sum(home.layers) != sum(plan.layers):
+        home = plan if self.home is None else self.home
+        if (len(home.layers), sum(home.layers)) != (len(plan.layers), sum(plan.layers)):
             home = replace(home, layers=plan.layers)
         total, replicas = sum(plan.micro_batches), len(plan.micro_batches)
-        if sum(home.micro_batches) != total:
+        if (len(home.micro_batches), sum(home.micro_batches)) != (replicas, total):
             # The global batch has changed, as in a ramp-up.
             moved = replicas and home.micro_batches != self._plan.micro_batches
             counts = even_split(total, replicas) if moved else plan.micro_batches
             home = replace(home, micro_batches=counts)
-        self._plan, self._home = plan, home
+        self._plan, self.home = plan, home
         self._idle_steps = self._late_steps = 0
 
     def _follow_episodes(self, step: Step, episodes: Sequence[Episode]) -> None:
         was_at_fault = self._hardware_at_fault()
         self._open = self._faults.update(step, episodes)
-        self._relieved = {*(self._relieved if self._away() else ()), *self._faults.slow_since}
+        if not (self._away() or self._outstanding or self._late_steps):
+            self._relieved.clear()
+        self._relieved.add(self._faults.slow_since)
         names = frozenset(episode.detected_step for episode in episodes)
         if was_at_fault != self._hardware_at_fault() or (self._episodes and not names):
             self._forgone_ms, self._idle_steps = 0.0, 0
@@ -179,7 +196,7 @@ class Policy:
         return any(fault.episode.cause != "stage_imbalance" for fault in self._open)
 
     def _home_plan(self) -> Plan:
-        return self._home or self._plan
+        return self.home or self._plan
 
     def _away(self) -> bool:
         home, plan = self._home_plan(), self._plan
@@ -206,13 +223,12 @@ class Policy:
     def _go_back(self, remedies: Remedies, options: Options) -> Decision | None:
         current_ms = remedies.current_ms
         if self._away():
-            # What is left of a fault that has ended is no reason to keep its plan.
-            healed = remedies.model.healed(self._relieved)
+            healed = self._relieved.healed(remedies.model)
             target = remedies.healthy_plan(self._home_plan(), healed)
             current_ms, predicted_ms = healed.predict(self._plan), healed.predict(target)
             gain_ms = current_ms - predicted_ms
             if self._operator_chose and gain_ms <= remedies.margin * current_ms:
-                self._home = self._plan
+                self.home = self._plan
                 return None
             worthwhile = target != self._plan and gain_ms > -remedies.margin * current_ms
         else:

@@ -18,6 +18,8 @@ class Trial:
     old_model: Model
     episodes: frozenset[int]
     """Those that were open when it was decided."""
+    for_hardware: bool
+    """It works round a slow device or link, so it is no plan to keep once that has recovered."""
 
     def judge(self, model: Model, samples: int) -> Decision | bool:
         """True to keep the plan, False to watch it longer, or the decision that undoes it."""

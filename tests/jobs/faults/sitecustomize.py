@@ -1,6 +1,6 @@
 """Make a worker misbehave in its optimizer step while the file TEST_FAULT names exists.
 
-The file holds JSON: what to `do`, and the `rank` or the split of `layers` that does it.
+The file holds JSON: what to `do`, and who does it, by `rank`, split of `layers` or `tokens` a step.
 """
 
 import json
@@ -15,7 +15,7 @@ def stuck_in_a_driver():
     time.sleep(3600)
 
 
-def misbehave():
+def misbehave(tokens):
     path = Path(os.environ["TEST_FAULT"])
     try:
         fault = json.loads(path.read_text())
@@ -23,6 +23,7 @@ def misbehave():
         return
     assignment = json.loads(Path(os.environ["FAILSLOW_ASSIGNMENT"]).read_text())
     facts = {"rank": int(os.environ["RANK"]), "layers": assignment["launch"]["plan"]["layers"]}
+    facts["tokens"] = tokens
     if any(fault.get(name, value) != value for name, value in facts.items()):
         return
     if not fault.get("again"):
@@ -42,7 +43,20 @@ def arm():
     if "megatron_patches.trainer.loop" in sys.modules:
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-        register_optimizer_step_pre_hook(lambda *_: misbehave())
+        from megatron_patches.stopwatch import Stopwatch
+
+        counted, count_tokens = [], Stopwatch.count_tokens
+
+        def count(stopwatch, tokens):
+            counted.append(tokens)
+            count_tokens(stopwatch, tokens)
+
+        def before_update(*_):
+            misbehave(sum(counted))
+            counted.clear()
+
+        Stopwatch.count_tokens = count
+        register_optimizer_step_pre_hook(before_update)
 
 
 os.register_at_fork(after_in_child=arm)

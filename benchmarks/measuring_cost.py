@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.common import ENDLESS, Targets, running
 
-STEPS, WARM_STEPS, MOST_MS = 200, 20, 3.0
+STEPS, WARM_STEPS, MOST_MS = 400, 20, 3.0
 NARROW = ("--hsize", 16, "--seq-length", 4, "--micro-batch-size", 1, "--global-batch-size", 8)
 # Two ranks, a core each. A rank of the first has all that one of the main job has.
 JOBS = {

@@ -93,11 +93,18 @@ class Publisher:
         """Without `checksums` the files are not read back, and the manifest has their sizes."""
         staged, sums = self.staged(step), {}
         written = sorted(path for path in staged.rglob("*") if path.is_file())
-        for file in written[self._index :: self._count]:
-            sync(file)
-            sums[str(file.relative_to(staged))] = (
-                checksum(file) if checksums else FileSum(size=file.stat().st_size, crc32=None)
-            )
+        problem = None
+        try:
+            # A network file system may report a full quota only now.
+            for file in written[self._index :: self._count]:
+                sync(file)
+                sums[str(file.relative_to(staged))] = (
+                    checksum(file) if checksums else FileSum(size=file.stat().st_size, crc32=None)
+                )
+        except OSError as error:
+            problem = str(error)
+        if problem := _first(problem):
+            return problem
         manifest = Manifest(
             step=step,
             model=self._identity,

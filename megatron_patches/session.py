@@ -104,6 +104,13 @@ class Session:
         """Add to the job's event log, and show it to the operator."""
         self.channel.send(Notice(event=event, message=message, warning=warning, fields={**fields}))
 
+    def decline_stop(self, problem: str, step: int) -> None:
+        """Train on. The ranks try again while the order to stop stands."""
+        self.stop, self._signalled = Stop.NO, False
+        if self.channel.rank == 0:
+            message = f"Step {step} could not be saved: {problem}"
+            self.notice("stop_declined", message, warning=True, step=step)
+
     def report_stopped(self, stopped: Stopped) -> None:
         """Tell the agent, once every rank has its state where `stopped` says."""
         on_any_rank(False)

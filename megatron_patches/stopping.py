@@ -16,10 +16,11 @@ def secure_state(
     save: Callable[[], str | None],
     step: int,
     finished: bool,
-) -> Stopped:
+) -> Stopped | None:
     """`save` writes a durable checkpoint and returns why it could not, the same on all ranks.
 
-    `state` is None where it cannot be handed over in memory.
+    `state` is None where it cannot be handed over in memory. If it could be put nowhere, the
+    result is None and training must go on, as the ranks hold the only copy.
     """
     assignment = session.assignment
     folder = assignment.handover_folder(assignment.launch.generation)
@@ -37,6 +38,9 @@ def secure_state(
             in_memory()
         return Stopped(step=step, state="disk", finished=finished)
     kept = in_memory()
+    if not kept and not finished:
+        session.decline_stop(problem, step)
+        return None
     return Stopped(
         step=step, state="memory" if kept else "nothing", finished=finished, problem=problem
     )

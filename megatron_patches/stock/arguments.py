@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from failslow.config.job import Job
+from failslow.config.script import argument
 from failslow.errors import UserError
 from failslow.storage.checkpoints import TRACKER, CheckpointStore
 from failslow.worker_protocol import Assignment
@@ -52,6 +54,19 @@ def fits(counts: Sequence[int], parts: int, total: int | None) -> bool:
 def pipeline_layout(layers: Sequence[int]) -> str:
     """Megatron's notation: `Et*3|t*5L` is the embedding and 3 layers, then 5 and the loss."""
     return "E" + "|".join(f"t*{count}" for count in layers) + "L"
+
+
+def flags_without_hooks(job: Job, given: Sequence[str]) -> list[str]:
+    """What --tp, --pp and --ckpt-dir ask for, in flags that every release of Megatron has."""
+    wanted: dict[str, object] = {
+        f"--{kind}-model-parallel-size": size
+        for kind, size in (("tensor", job.layout.tp), ("pipeline", job.layout.pp))
+        if size > 1
+    }
+    if job.settings.ckpt_dir and argument(given, "--save") is None:
+        wanted |= {"--save": job.ckpt_dir, "--load": job.ckpt_dir, "--save-interval": _NEVER}
+    missing = [flag for flag in wanted if job.kind == "megatron" and argument(given, flag) is None]
+    return [word for flag in missing for word in (flag, str(wanted[flag]))]
 
 
 class Arguments:

@@ -3,8 +3,10 @@
 import functools
 import inspect
 import os
+import shlex
 import signal
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import megatron.training
@@ -20,7 +22,7 @@ from megatron_patches import generic, gloo_probe
 from megatron_patches.channel import get_channel
 from megatron_patches.patching import PatchError, require
 from megatron_patches.stock import remedies
-from megatron_patches.stock.arguments import Arguments
+from megatron_patches.stock.arguments import Arguments, flags_without_hooks
 
 # The functions of `training` that the run's method of the same name stands in for, each with
 # the parameters that the method relies on.
@@ -81,9 +83,11 @@ class Hooks:
         entered, self._entered = self._entered, True
         if entered:
             return
-        if self._obstacle:
-            return self._stand_down(self._obstacle)
         job = get_channel().assignment.job
+        if self._obstacle:
+            added = flags_without_hooks(job, sys.argv)
+            sys.argv += added
+            return self._stand_down(self._obstacle, added)
         if job.device == "cpu":
             self._repairs.run_on_cpu()
             if job.settings.probe:
@@ -164,7 +168,7 @@ class Hooks:
             self._run = self._new_run(get_channel(), self._arguments)
         return result
 
-    def _stand_down(self, why: str) -> None:
+    def _stand_down(self, why: str, added: Sequence[str] = ()) -> None:
         """Leave the job to the hooks that any PyTorch script gets."""
         stood_down, self._stood_down = self._stood_down, True
         if stood_down:
@@ -181,6 +185,7 @@ class Hooks:
                 f"Megatron's loop is not hooked, as {why}. The job gets logs, hang warnings and "
                 "slow-rank detection, and no remedies"
             )
+            message += f". Added: {shlex.join(added)}" if added else ""
             channel.send(Notice(event="megatron_not_hooked", message=message, warning=True))
         generic.install()
 

@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import os
-from typing import Any, NoReturn
+from typing import Any
 
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size
@@ -52,6 +52,7 @@ class Run:
         self._state: TrainingState | None = None
         self._state_bytes = self._step = 0
         self._flops = 0.0
+        self._megatron_exits = False
         self._loop: dict[str, Any] = {}
         if arguments.describe():
             self._say("megatron_arguments", f"Megatron's arguments. {arguments.describe()}")
@@ -112,12 +113,14 @@ class Run:
         session.ready(self._facts(), self._held, self._state_bytes)
         if session.stop and self._step < release.setting("train_iters"):
             # A save stops this timer, which the loop would have started.
-            global_vars.get_timers()("interval-time", log_level=0).start()
+            timer = global_vars.get_timers()("interval-time", log_level=0)
+            timer.start()
             self._stop()
+            timer.stop()
         try:
             return call.proceed()
         except SystemExit as ending:
-            if not ending.code:
+            if not ending.code and self._megatron_exits:
                 self._report_end("Megatron's own settings ended the job")
             raise
 
@@ -163,6 +166,7 @@ class Run:
     def checkpoint_and_decide_exit(self, call: Call) -> bool:
         self._step, self._flops = call.arguments["iteration"], call.arguments[FLOPS]
         if call.proceed():
+            self._megatron_exits = True
             return True
         if self._session.stop and self._step < release.setting("train_iters"):
             self._stop()
@@ -186,7 +190,8 @@ class Run:
             )
         )
 
-    def _stop(self) -> NoReturn:
+    def _stop(self) -> None:
+        """Returns only if the state could be put nowhere."""
         session, model = self._session, self._loop["model"]
         if self._args.overlap_param_gather and self._state:
             # The weights are gathered only as the next step needs them.
@@ -195,13 +200,15 @@ class Run:
         if session.stop == Stop.SAVE and not (self._saves and self._step):
             if self._args.save and self._step:
                 self._save()
-            stopped = Stopped(step=self._step)
+            stopped: Stopped | None = Stopped(step=self._step)
         else:
             progress = {
                 "counters": release.capture_counters(self._step, self._flops),
                 "schedule": self._loop["opt_param_scheduler"].state_dict(),
             }
             stopped = secure_state(session, self._state, progress, self._save, self._step, False)
+        if not stopped:
+            return
         if writer := global_vars.get_tensorboard_writer():
             writer.flush()
         if wandb := global_vars.get_wandb_writer():

@@ -84,6 +84,15 @@ class Trainer:
             resumes=True,
         )
         session.ready(facts, layers_held([self._model]), self._state_bytes)
+        while True:
+            self._train_until_stopped()
+            finished, progress = self._step >= settings.iter, self._progress()
+            stopped = secure_state(session, self._state, progress, self._save, self._step, finished)
+            if stopped:
+                session.leave(stopped)
+
+    def _train_until_stopped(self) -> None:
+        settings, session = self._settings, self._session
         while self._step < settings.iter and not session.stop:
             self._train_step()
             if self._valid_set and self._step % settings.eval_interval == 0:
@@ -92,10 +101,6 @@ class Trainer:
             at_interval = settings.save_interval and self._step % settings.save_interval == 0
             if (at_interval or session.save_due) and self._launch.shared_checkpoints:
                 self._save()
-        finished = self._step >= settings.iter
-        session.leave(
-            secure_state(session, self._state, self._progress(), self._save, self._step, finished)
-        )
 
     def _join_ranks(self, on_gpu: bool) -> None:
         if on_gpu:

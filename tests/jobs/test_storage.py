@@ -64,7 +64,18 @@ def test_full_disks_stop_nothing_and_damage_nothing(supervisor, reference, small
     fill(checkpoints)
     refused = job.command("stop")
     assert (refused.returncode, "could not be saved" in refused.stderr) == (1, True)
-    job.advance(2)
+    generation = job.advance(2)["generation"]
+
+    # With no room in memory either, the same workers train on.
+    memory_filler = fill(memory)
+    os.truncate(memory_filler, memory_filler.stat().st_size - (64 << 10))
+    for request in ("stop", "restart"):
+        fill(checkpoints)
+        assert "could not be saved" in job.command(request).stderr
+        assert job.advance(3)["generation"] == generation
+    assert job.events("stop_declined")
+    memory_filler.unlink()
+    job.must("restart")
     assert sorted(checkpoints.glob("iter_*")) == good
     losses = job.losses()
     assert list(losses) == list(range(1, len(losses) + 1))

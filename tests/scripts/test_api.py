@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -86,6 +87,25 @@ def test_long_work_is_no_hang_and_a_failed_export_is_no_success(supervisor, tmp_
     job.finish(1)
     assert "the export failed" in job.output() and not job.events("hang_detected")
     assert not (job.folder / "merged").exists()
+
+
+@slow
+def test_a_script_that_does_not_resume_is_not_started_over_when_a_rank_is_signalled(
+    supervisor, tmp_path
+):
+    path = script(
+        tmp_path,
+        """
+        with api.training() as run:
+            while not run.should_stop:
+                time.sleep(0.01)
+                run.end_step()
+        """,
+    )
+    job = supervisor("--", path)
+    os.kill(job.worker_pid(0), signal.SIGTERM)
+    job.finish(1)
+    assert len(job.events("generation_started")) == 1
 
 
 @slow

@@ -64,6 +64,8 @@ def masked_loss(mask, losses):
 
 
 def forward_step(batches, model):
+    if os.path.exists("quit"):
+        raise SystemExit(0)
     batch = next(batches)
     if model.training and parallel_state.is_pipeline_last_stage():
         counters = getattr(global_vars, "get_train_state", get_args)()
@@ -85,3 +87,4 @@ if __name__ == "__main__":
         pretrain(config, build_datasets, kind, forward_step, model_provider=build_model)
     else:
         pretrain(build_datasets, build_model, kind, forward_step)
+    exec(os.environ.get("AFTER_TRAINING", ""))

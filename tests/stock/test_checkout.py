@@ -28,3 +28,17 @@ def test_pretrain_gpt_takes_its_layout_from_the_supervisor(supervisor, tmp_path_
     job.advance(8)
     job.stop()
     compare(job, supervisor(*command, name="undisturbed"))
+
+
+def test_pretrain_gpt_heals_itself(supervisor, tmp_path_factory):
+    cache = ("--data-cache-path", tmp_path_factory.getbasetemp() / "data-cache")
+    script = ("--", checkout() / "pretrain_gpt.py", *MODEL, *SAVING, *cache)
+    job = supervisor("--nproc-per-node", 2, "--mitigate", "auto", "--allow-inject", *script)
+    job.wait_running(step=25)
+    job.must("inject", "--rank", 1, "--factor", 5, "--seconds", 0)
+    job.wait_for(lambda: job.status()["micro_batches"][1] < 4, "fewer micro-batches for rank 1")
+    job.must("inject", "--clear")
+    job.wait_for(lambda: job.status()["micro_batches"] == [4, 4], "the healthy plan")
+    job.stop()
+    undisturbed = ("--nproc-per-node", 2, "--mitigate", "off", *script)
+    compare(job, supervisor(*undisturbed, name="undisturbed"), tolerance=1e-4)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from failslow.storage.checkpoints import MANIFEST, TRACKER
-from tests.harness import clean_environment, free_port
+from tests.harness import clean_environment, free_port, is_alive
 from tests.stock.jobs import (
     MODEL,
     OWN_SCRIPT,
@@ -81,6 +81,51 @@ def test_fine_tuning_ends_saved_at_its_exit_interval_and_goes_on_from_there(star
     assert "Ignored on this restart: --finetune --no-load-optim" in second.console()
     kept = sorted(path.name for path in second.folder.glob("saved/iter_*"))
     assert kept == ["iter_0000004", "iter_0000007"]
+
+
+@on_both
+def test_an_export_after_training_may_take_long_and_may_fail(start):
+    export = {"AFTER_TRAINING": "import time; time.sleep(12); raise OSError('no export')"}
+    flags = ("--hang-timeout", 8, "--max-restarts", 0, "--on-success", "touch merged")
+    job = start(*flags, *ONE, *SAVING, "--train-iters", 2, env=export)
+    job.finish(1)
+    assert "OSError: no export" in job.console().splitlines()[-1]
+    assert not (job.folder / "merged").exists()
+
+
+@on_checkout
+@pytest.mark.parametrize("saving", [SAVING, ()], ids=["saving", "not saving"])
+def test_a_script_that_quits_in_the_middle_has_failed(start, saving):
+    job = start("--max-restarts", 0, *ONE, *saving)
+    job.wait_running(step=2)
+    (job.folder / "quit").touch()
+    job.finish(1)
+
+
+@on_checkout
+def test_a_job_that_can_save_nowhere_trains_on(start):
+    job = start(*PP2, "--num-layers-per-virtual-pipeline-stage", 1, *SAVING)
+    job.wait_running(step=2)
+    obstacles = job.folder / "saved/.failslow/staging-1"
+    shutil.rmtree(obstacles, ignore_errors=True)
+    obstacles.touch()
+    assert "could not be saved" in job.command("stop").stderr
+    assert job.advance(3)["generation"] == 1
+    obstacles.unlink()
+    job.stop()
+    assert (job.folder / "saved" / TRACKER).read_text().strip() == str(max(job.losses()))
+
+
+@on_checkout
+def test_a_controller_that_takes_over_knows_the_scripts_plan(start):
+    job = start(*DP2, *SAVING)
+    job.wait_running(step=3)
+    controller = job.descendant("control.controller")
+    controller.kill()
+    job.wait_for(lambda: not is_alive(controller.pid))
+    job.advance(3)
+    job.must("rebalance", "6,2")
+    assert job.status()["micro_batches"] == [6, 2]
 
 
 @on_checkout

@@ -5,6 +5,7 @@ from megatron.training import pretrain
 pretrain()
 """
 PRETRAIN = """
+import sys
 import torch
 
 def pretrain():
@@ -13,7 +14,7 @@ def pretrain():
     for _ in range(3):
         weight.square().sum().backward()
         optimizer.step()
-    print("hooked" if hasattr(pretrain, "__wrapped__") else "untouched")
+    print("hooked" if hasattr(pretrain, "__wrapped__") else "untouched", *sys.argv[1:])
 """
 
 
@@ -26,9 +27,10 @@ def test_it_gets_plain_supervision_and_a_notice(supervisor, tmp_path):
         (package / f"training/{name}.py").touch()
     (tmp_path / "code/train.py").write_text(SCRIPT)
 
-    job = supervisor("--", tmp_path / "code/train.py")
+    job = supervisor("--ckpt-dir", tmp_path / "saved", "--", tmp_path / "code/train.py", "--load=x")
     job.finish()
     (notice,) = job.events("megatron_not_hooked")
     assert "no remedies" in notice["message"]
-    assert "untouched" in job.output()
+    assert f"untouched --load=x --save {tmp_path}/saved --save-interval" in job.output()
+    assert "Added: --save" in notice["message"]
     assert [step["step"] for step in job.steps()] == [1, 2, 3]

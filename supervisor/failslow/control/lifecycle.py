@@ -102,6 +102,18 @@ class Lifecycle:
         if record.stage == Stage.RUNNING:
             self._enter(Stage.STOPPING)
 
+    def stop_declined(self, problem: str) -> None:
+        """The workers could put their state nowhere, and so train on."""
+        record, ending = self._record, self._record.ending
+        if record.order.stop == Stop.NO or record.stage not in (Stage.STARTING, Stage.STOPPING):
+            return
+        if ending and ending.signal:
+            return self.exit(1, f"{ending.reason}. {problem}")
+        record.ending = None
+        record.instruct(stop=Stop.NO, stop_signal=0)
+        self._enter(Stage.RUNNING if record.stepped else Stage.STARTING)
+        self._give_up_target(problem)
+
     def exit(self, code: int, reason: str) -> None:
         self._roster.dismiss_outsiders(code, reason)
         dismissed = dict(self._roster.dismissed)
@@ -267,8 +279,12 @@ class Lifecycle:
         self._listener.generation_cleared()
         workers = self._workers()
         stops = [each.stopped for each in workers if each and each.stopped]
+        # A script may have been in the middle of its work after training, such as an export.
+        cut_short = not self._job.trainer and any(
+            each and each.alive and each.stopped and each.stopped.finished for each in workers
+        )
         self._enter(Stage.GATHERING)
-        if len(stops) == len(workers):
+        if len(stops) == len(workers) and not cut_short:
             self._after_stop(max(stops, key=lambda stopped: stopped.problem))
         else:
             self._after_failure(*self._vigil.name_failure(workers, absent))
@@ -303,8 +319,11 @@ class Lifecycle:
         elif record.active:
             record.reason = record.active.reason
             self._swap_drained_nodes()
-        else:
+        elif ending or (record.facts and record.facts.resumes):
             record.reason = ending.reason if ending else "a worker was signalled, and saved"
+        else:
+            record.reason = "a worker was signalled, and the script does not resume"
+            self._strike(record.reason)
 
     def _swap_drained_nodes(self) -> None:
         assert self._record.active
@@ -319,7 +338,9 @@ class Lifecycle:
         record, ending = self._record, self._record.ending
         problem = f"Step {record.step} could not be saved: {stopped.problem}"
         if ending and (ending.signal or stopped.state != "memory"):
-            code = 1 if record.facts and record.facts.resumes else 128 + (ending.signal or 15)
+            # Orchestrators start a job again after 128 + N, which an operator's stop must not do.
+            resumes = record.facts and record.facts.resumes
+            code = 1 if resumes or not ending.signal else 128 + ending.signal
             return self.exit(code, f"{ending.reason}. {problem}")
         # The state is safe in memory, so the job goes on, or tries its last save again.
         record.ending, record.reason = None, problem

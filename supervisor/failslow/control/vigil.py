@@ -97,7 +97,7 @@ class Vigil:
         record, heard = self._record, [each for each in workers if each]
         assert record.order.launch
         hooked = record.facts.resumes if record.facts else self._job.kind != "script"
-        if self._job.kind == "script" and any(w.stopped and w.stopped.finished for w in heard):
+        if not self._job.trainer and any(w.stopped and w.stopped.finished for w in heard):
             # Nothing tells how long the script's work after its training loop should take.
             return "lost" if self._roster.absent(now) else None
         # Loading a checkpoint can take far longer than a start without one.

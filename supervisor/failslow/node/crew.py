@@ -186,16 +186,20 @@ class Crew:
         said = ["stop" not in line.ready.facts.refusals for line in self._lines if line.ready]
         return all(said) if said else self._assignment.job.kind != "script"
 
+    def _ends_silently(self) -> bool:
+        """Whether only its exit code tells how the script ended. Hooks would have said so."""
+        return not self._resumes() and not self._can_be_asked()
+
     def _script_finished(self) -> bool:
         """What a script does after its training loop, such as an export, can still fail."""
         finished = any(line.stopped and line.stopped.finished for line in self._lines)
-        return finished and self._assignment.job.kind == "script"
+        return finished and not self._assignment.job.trainer
 
     def _stopped(self) -> Stopped | None:
         said = [line.stopped for line in self._lines if line.stopped]
         if len(said) == len(self._ranks):
             return None if self._failures and self._script_finished() else said[0]
-        if self._started and not self._children and not self._failures and not self._resumes():
+        if self._started and not self._children and not self._failures and self._ends_silently():
             if self._signalled and not self._clean_exits:
                 return Stopped(problem="the script did not exit cleanly when it was signalled")
             if self._clean_exits:
@@ -277,7 +281,7 @@ class Crew:
         self.changed = True
         said_stopped = own and all(line.stopped for line in own)
         said_stopped = said_stopped and not (code and self._script_finished())
-        expected = self._signalled or (code == 0 and not self._resumes())
+        expected = self._signalled or (code == 0 and self._ends_silently())
         if not (said_stopped or expected or (self._clearing and code == -signal.SIGKILL)):
             crashed = min((line for line in own if line.crash), key=_crash_time, default=None)
             rank, crash = (crashed.rank, crashed.crash) if crashed else (rank, None)

@@ -118,6 +118,36 @@ def test_a_slow_device_stays_known_after_work_is_moved_off_it(change, with_layer
     assert job.run(30) == []
 
 
+def wander(job, steps, faults=()):
+    """Each device is 1.5 times slower in every other phase, and the phases differ in length."""
+    for _ in range(steps):
+        phases = {slot: 1 + 0.5 * (job.step // (3 + 4 * slot) % 2) for slot in range(2)}
+        job.slow = {slot: phase * dict(faults).get(slot, 1) for slot, phase in phases.items()}
+        job.run(1)
+
+
+def test_devices_that_all_wander_are_not_blamed_but_a_fault_beyond_that_is():
+    job = Job(Layout(dp=2), spikes=0)
+    wander(job, 200)
+    job.events.clear()
+    wander(job, 200)
+    assert not [episode for episode in job.events if episode.ranks]
+    wander(job, 20, {1: 3})
+    assert ("compute", (1,)) in job.named()
+    wander(job, 10)
+    assert ("compute", (1,)) not in job.named()
+
+
+def test_earlier_faults_on_every_device_are_not_taken_for_wander():
+    job = Job(Layout(dp=2), spikes=0)
+    for slow in ({}, {0: 2}, {}, {1: 2}, {}):
+        job.slow = slow
+        job.run(25)
+    job.slow = {0: 1.3}
+    job.run(10)
+    assert job.named() == [("compute", (0,))]
+
+
 def remedied_job():
     """Slow from step 41, and on another plan from step 51 to step 90."""
     job = Job(Layout(pp=2), spikes=0)

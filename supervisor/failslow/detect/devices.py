@@ -19,6 +19,7 @@ from failslow.detect.stats import (
     share_of,
     slots_of,
 )
+from failslow.detect.wander import WanderWatch
 from failslow.layout import Layout, Plan
 from failslow.measure import Step
 
@@ -65,6 +66,7 @@ class DeviceWatch:
         self.common_rise = 0.0
         """How much slower than usual the typical device is."""
         self.cores = CoreWatch()
+        self._wander = WanderWatch()
         self._layout = layout
         self._state = np.zeros(0, _SLOT)
         self._excused: set[int] = set()
@@ -108,6 +110,7 @@ class DeviceWatch:
             self._judge(state, slots, expected, has_peers)
         self._learn(state, slots, cost)
         self._state[slots] = state
+        self._wander.add(self._state["last_cost"], self.slow)
         for slot in [slot for slot, device in self.slow.items() if device.factor <= 1]:
             self._recover(slot)
 
@@ -196,7 +199,7 @@ class DeviceWatch:
         for window in WINDOWS:
             ordered = np.sort(rises[:, -window:], axis=1)
             error = self._noise * np.sqrt(1.5 / window + 1 / np.minimum(samples, MEMORY_STEPS))
-            threshold = np.maximum(LEAST_RISE, errors * error)
+            threshold = np.maximum(max(LEAST_RISE, self._wander.reach), errors * error)
             threshold[contended] = 2 * LEAST_RISE
             # Most of a window must be slow, and all of the shortest: spikes come in clusters.
             quick = ordered[:, 0 if window == SHORTEST else window // 4]
@@ -225,6 +228,9 @@ class DeviceWatch:
             device = self.slow[int(slots[index])]
             excess = math.log(device.factor)
             level = max(LEAST_REMAINDER, min(1.5 * self._noise, excess / 2))
+            # Once a taken core is free again, what is left must be a fault in its own right.
+            device.contended |= bool(contended[index])
+            level = max(level, self._wander.reach * (1 if device.contended else 0.6))
             if np.sort(rises[index, -window:])[-2 - window // 8] < level and not contended[index]:
                 device.factor = 1.0
             elif latest[index] > level:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from failslow.series import despiked, noise_of
+
 WINDOW = 24
-NOISE_SERIES = 256
 # A change is a jump when it exceeds three times the noise, kept between these shares.
 SMALLEST_JUMP, CERTAIN_JUMP = 0.04, 0.3
 
@@ -55,19 +56,3 @@ class Track:
         value = (samples * since_jump).sum(axis=0, dtype=float) / count
         moving = (latest > value * jump) | (latest * jump < value)
         return Level(value, noise / np.sqrt(count + 1), moving)
-
-
-def despiked(samples: np.ndarray) -> np.ndarray:
-    """The median of each three neighbouring rows."""
-    if len(samples) < 3:
-        return samples
-    a, b, c = samples[:-2], samples[1:-1], samples[2:]
-    return np.maximum(np.minimum(a, b), np.minimum(np.maximum(a, b), c))
-
-
-def noise_of(samples: np.ndarray) -> float:
-    """Relative standard deviation, from successive differences so that jumps hardly count."""
-    logs = np.log(samples[:, np.flatnonzero(samples.min(axis=0) > 0)[:NOISE_SERIES]])
-    changes = np.abs(np.diff(logs, axis=0))
-    # For normal noise the median absolute difference is 0.954 deviations.
-    return float(np.median(changes)) / 0.954 if changes.size else 0.0

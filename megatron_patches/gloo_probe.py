@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from time import monotonic_ns
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import ref
 
 import torch
 import torch.distributed as dist
@@ -71,10 +71,12 @@ class _Probe:
         self.on = True
         self.blocked_ns = 0
         self.wire: Wire | None = None
-        self.calls: WeakKeyDictionary[Any, _Call] = WeakKeyDictionary()
+        # Keyed by weak references whose callback is `pop`. A WeakKeyDictionary does the same in
+        # Python code, at a cost that shows in a step of many calls.
+        self.calls: dict[ref[Any], _Call] = {}
+        self._groups: dict[ref[Any], _Group | None] = {}
         # Re-entrant, because a signal handler may communicate.
         self._lock = threading.RLock()
-        self._groups: WeakKeyDictionary[Any, _Group | None] = WeakKeyDictionary()
         self._lanes: dict[tuple[int, int, int], memoryview] = {}
         self._ring: RingWriter | None = None
         self._ring_tried = False
@@ -92,9 +94,9 @@ class _Probe:
     def group(self, group: Any) -> _Group | None:
         """None for a group that has no peers or no Gloo."""
         try:
-            return self._groups[group]
+            return self._groups[ref(group)]
         except KeyError:
-            described = self._groups[group] = _describe(group)
+            described = self._groups[ref(group, self._groups.pop)] = _describe(group)
             return described
 
     def count(self, group: _Group, kind: LaneKind, peer: int) -> tuple[memoryview, int]:
@@ -257,7 +259,7 @@ def _issuing(name: str, op: Op, sized: int | None) -> Callable[..., Any]:
                 tensors = given[sized] if sized is not None else given[0] if given else None
                 peer = _peer(args, kwargs) if has_peer else no_peer
                 if call := _probe.issue(self, op, kind, tensors, peer, start_ns):
-                    _probe.calls[work] = call
+                    _probe.calls[ref(work, _probe.calls.pop)] = call
             except Exception as error:
                 _probe.fail(error)
         return work
@@ -269,7 +271,7 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
     def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
         call = None
         try:
-            if _probe.on and (call := _probe.calls.pop(self, None)) and call[4] is not None:
+            if _probe.on and (call := _probe.calls.pop(ref(self), None)) and call[4] is not None:
                 _probe.enter(call[4])
         except Exception as error:
             _probe.fail(error)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -202,7 +203,9 @@ class Supervisor:
         except subprocess.TimeoutExpired:
             raise AssertionError(f"The job did not end:\n{self.story()}") from None
         assert code == expected, f"Exit code {code}:\n{self.story()}"
-        assert "Traceback" not in self.console() or expected == 1, self.console()
+        # torchrun logs a harmless one when another node's torchrun leaves its exit barrier first.
+        ours = re.sub(r".*elastic/agent/server/api\.py:\d+\].*", "", self.console())
+        assert "Traceback" not in ours or expected == 1, self.console()
         assert not self.leftovers()
 
     def stop(self):

@@ -22,6 +22,7 @@ def test_compose_allows_more_time_than_the_grace():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose 2 on PATH")
 def test_what_compose_would_start_trains_on_two_nodes(tmp_path):
     command = ["docker-compose", "-f", COMPOSE, "config", "--format", "json"]
     env = clean_environment(FAILSLOW_REDIS_PASSWORD="secret")

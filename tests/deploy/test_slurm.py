@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -48,6 +49,8 @@ def configuration(folder):
 @pytest.fixture
 def slurm(tmp_path_factory):
     """Runs a command against a private cluster."""
+    if not shutil.which("slurmctld"):
+        pytest.skip("needs Slurm's daemons: apt-get install slurm-wlm")
     folder = tmp_path_factory.mktemp("slurm")
     (folder / "slurm.conf").write_text(configuration(folder))
     env = clean_environment(SLURM_CONF=str(folder / "slurm.conf"), FAILSLOW_REDIS_PASSWORD="secret")

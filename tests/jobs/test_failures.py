@@ -71,6 +71,17 @@ def test_micro_batches_that_run_out_of_memory_are_given_up(supervisor, faults):
     assert job.wait_running(generation=3)["micro_batches"] == [2, 2]
 
 
+def test_a_start_from_scratch_has_the_same_weights_after_layers_have_moved(supervisor, reference):
+    job = supervisor(*PP2)
+    job.wait_running()
+    job.must("repartition", "1,3")
+    os.kill(job.worker_pid(0), signal.SIGKILL)
+    assert job.wait_running(generation=4)["layers"] == [1, 3]
+    job.stop()
+    assert job.events("restarting_from_scratch")
+    reference.check(PP2, job.losses())
+
+
 def test_it_gives_up_without_progress_and_names_the_first_failure(supervisor, faults):
     faults.arm("raise", rank=1, again=True)
     job = supervisor(*PP2, "--max-restarts", 1, env=faults.env)

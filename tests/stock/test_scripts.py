@@ -129,6 +129,18 @@ def test_a_controller_that_takes_over_knows_the_scripts_plan(start):
 
 
 @on_checkout
+def test_a_start_from_scratch_has_the_scripts_own_split_first(start):
+    job = start(*PP2, *SAVING)
+    job.wait_running(step=2)
+    job.must("repartition", "1,3")
+    os.kill(job.worker_pid(0), signal.SIGKILL)
+    job.wait_running(generation=4)
+    assert layers(job) == [[0], [1, 2, 3]]
+    first, again = (step["loss"] for step in job.steps() if step["step"] == 1)
+    assert first == again
+
+
+@on_checkout
 def test_megatron_alone_loads_our_checkpoint_and_we_load_its_own(start, release, tmp_path):
     job = start(*ONE, *SAVING, "--exit-interval", 6, "--save-interval", 3)
     job.finish()

@@ -4,12 +4,14 @@ It is told the time and reads the roster; all that it decides ends up in the rec
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Protocol
 
 from failslow.config.job import DEFAULT_MAX_RESTARTS, Job
 from failslow.control import resume as resuming
 from failslow.control.journal import Journal
-from failslow.control.record import Ending, Record, Stage
+from failslow.control.record import Ending, Record, Stage, bundled_facts
+from failslow.control.requests import Request
 from failslow.control.roster import Roster
 from failslow.control.vigil import Vigil
 from failslow.layout import Plan
@@ -212,6 +214,10 @@ class Lifecycle:
             record.resume = resuming.choose(job, record.resume, nodes, self._store, self._journal)
         except (resuming.NothingToResume, OSError) as error:
             return self.exit(1, str(error))
+        if record.resume.source == "nothing":
+            plan = self._with_first_split(plan)
+            if plan.slot_of(0) // job.nproc_per_node != first_node:
+                return self._launch(nodes, shared)
         self._vigil.launching(nodes, shared)
         launch = Launch(
             generation=generation,
@@ -234,6 +240,25 @@ class Lifecycle:
         record.stepped = record.announced = False
         self._vigil.deadlines.restart(self._now)
         self._enter(Stage.STARTING)
+
+    def _with_first_split(self, plan: Plan) -> Plan:
+        """Fresh weights depend on the split, so layers move only once there are weights to move."""
+        record, facts = self._record, bundled_facts(self._job)
+        layers = facts.plan.layers if facts else ()
+        if plan.layers == layers:
+            return plan
+        record.target = None
+        if record.active and not record.active.nodes:
+            record.queue.insert(0, record.active)
+            record.active = None
+        elif record.active:
+            self._listener.settle(None)
+        if record.held and record.plan.layers != layers:
+            record.queue.insert(0, Request(action="restart", change=Plan(record.plan.layers)))
+        record.fallbacks = []
+        if facts:  # A script says what its own split is once it has started.
+            record.plan = replace(record.plan, layers=layers)
+        return replace(record.plan, layers=layers)
 
     def _watch(self) -> None:
         record, workers = self._record, self._workers()

@@ -199,7 +199,7 @@ def test_missing_duplicate_and_different_nodes_are_named(supervisor, script):
             for i, (rank, *flags) in enumerate(nodes)
         ]
 
-    missing = cluster("missing", (0, "--join-timeout", 4))
+    missing = cluster("missing", (0, "--join-timeout", 20))
     duplicate = cluster("duplicate", (0,), (1,), (1,))
     different = cluster("different", (0,), (1, "--nproc-per-node", 2))
     for nodes, code, words in (

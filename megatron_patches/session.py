@@ -147,6 +147,7 @@ class Session:
         earlier, self._applied = self._applied, directives
         self.micro_batches = directives.micro_batches or self.micro_batches
         self.drills.set(directives.drills)
+        self.stopwatch.sample_every_step = directives.sample_every_step
         if directives.test and directives.test_id != earlier.test_id:
             with self.phase("test"), gloo_probe.unrecorded():
                 self.channel.send(run_test(directives.test_id, directives.test, self.drills))

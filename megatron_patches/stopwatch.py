@@ -78,7 +78,7 @@ class _DeviceTimes:
 
 class Stopwatch:
     def __init__(self, device: str, ranks_on_node: int) -> None:
-        self.broken = False
+        self.broken = self.sample_every_step = False
         self._device = _DeviceTimes() if device == "cuda" else None
         self._ranks_on_node = ranks_on_node
         self._running = False

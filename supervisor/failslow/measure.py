@@ -142,3 +142,5 @@ class HardwareResult:
     matmul_ms: Mapping[int, float]
     transfer_ms: Mapping[tuple[int, int], float]
     transfer_bytes: int
+    copy_ms: Mapping[int, float] = field(default_factory=dict)
+    """Copies within each rank's own memory."""

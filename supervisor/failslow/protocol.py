@@ -50,6 +50,8 @@ class Directives(Message):
     drills: tuple[Drill, ...] = ()
     test_id: int = 0
     test: HardwareTest | None = None
+    sample_every_step: bool = False
+    """The step time is suspect, so GPUs time every step and not one in a few."""
 
 
 class Resume(Message):
@@ -173,6 +175,8 @@ class NodeStatus(Message):
     master_seen_as: str
     fingerprint: dict[str, str] | None = None
     """Sent until the agent is a member."""
+    arguments: tuple[str, ...] | None = None
+    """The script's, with secrets hashed. Sent as long as the fingerprint."""
     order_seen: int = 0
     warm: bool = False
     """New workers could start at once."""
@@ -222,6 +226,10 @@ class Timings(Message):
     matmul_ms: float | None
     transfers: tuple[tuple[int, int, float], ...]
     transfer_bytes: int
+    copy_ms: float | None = None
+    """A copy within the device's memory."""
+    skipped: str = ""
+    """Why part of the test was left out."""
 
 
 class Notice(Message):

@@ -54,6 +54,10 @@ class Job(BaseModel, frozen=True):
             values |= {name: v for name, v in self.trainer if not isinstance(v, Path)}
         return {name: str(value) for name, value in values.items()}
 
+    def comparable_arguments(self) -> tuple[str, ...]:
+        """The script's arguments, as nodes send them to be compared."""
+        return ()
+
 
 def resolve(
     flags: Mapping[str, Any],

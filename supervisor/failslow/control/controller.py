@@ -181,7 +181,9 @@ class Controller:
             case Notice():
                 level = "warning" if report.warning else "info"
                 self._journal.event(report.event, report.message, level, **report.fields)
-                if report.event == "stop_declined":
+                if report.event == "checkpoint_saved":
+                    self._record.durable_at = self._now
+                elif report.event == "stop_declined":
                     self._lifecycle.stop_declined(report.message)
 
     def _take_step(self, step: FinishedStep) -> None:

@@ -12,7 +12,7 @@ import structlog
 
 from failslow.control.steps import FinishedStep
 from failslow.layout import Plan
-from failslow.logs.folder import timestamp
+from failslow.logs.folder import amend, timestamp
 from failslow.logs.writer import BackgroundWriter
 
 log = structlog.get_logger()
@@ -47,6 +47,10 @@ class Journal:
             getattr(log, level)(message)
         for listener in self.event_listeners:
             listener(entry)
+
+    def amend(self, facts: Entry) -> None:
+        """Add to run.json."""
+        amend(self.folder, facts)
 
     def step(self, finished: FinishedStep) -> None:
         step = finished.measured

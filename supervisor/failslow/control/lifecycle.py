@@ -133,6 +133,8 @@ class Lifecycle:
         conflicts, roster.conflicts = roster.conflicts, []
         for conflict in conflicts:
             self._journal.event("node_refused", conflict, "warning", reason=conflict)
+        while roster.warnings:
+            self._journal.event("arguments_differ", roster.warnings.pop(0), "warning")
         record.instruct(members=tuple(roster.members), dismissed=dict(roster.dismissed))
         if status := roster.signalled():
             number, deadline = status.signal, self._now + self._job.settings.grace
@@ -238,6 +240,8 @@ class Lifecycle:
         )
         record.step, record.suspicion = record.resume.step, ""
         record.stepped = record.announced = False
+        if record.resume.source != "memory":
+            record.durable_at = self._now
         self._vigil.deadlines.restart(self._now)
         self._enter(Stage.STARTING)
 

@@ -113,6 +113,10 @@ class Record(BaseModel):
     """The first since then."""
     suspicion: str = ""
     """A hang or a lost node, which explains the workers' deaths that follow."""
+    durable_at: float = 0
+    """A crash would lose the work since then."""
+    hang_kills: dict[str, int] = {}
+    """How often the watchdog has killed the workers, by the place that they were in."""
     timed_until: int = 0
     """Kernels are timed up to this step, to catch a stuck GPU if it sticks again."""
     queue: list[Request] = []

@@ -28,6 +28,8 @@ class Roster:
         self.dismissed: dict[str, tuple[int, str]] = {}
         self.conflicts: list[str] = []
         """Why nodes were turned away. Whoever reports these empties the list."""
+        self.warnings: list[str] = []
+        """How admitted nodes' script arguments differ from node 0's. Emptied in the same way."""
 
     def hear(self, status: NodeStatus, now: float) -> None:
         agent = self._agents.setdefault(status.agent, _Agent(status, now, now))

@@ -11,7 +11,6 @@ from failslow.control.record import Record
 from failslow.control.roster import Roster
 from failslow.control.windows import STEPS_TIMED_AFTER_A_HANG
 from failslow.layout import Plan
-from failslow.logs import folder as log_folders
 from failslow.measure import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks
@@ -45,7 +44,7 @@ class Vigil:
 
     def launching(self, nodes: Sequence[NodeStatus], shared: bool) -> None:
         record, self._waiting_notices = self._record, 0
-        log_folders.amend(self._journal.folder, {"hosts": [node.host for node in nodes]})
+        self._journal.amend({"hosts": [node.host for node in nodes]})
         if not shared and not self._warned_of_folder and self._job.kind != "script":
             self._warned_of_folder = True
             apart = [index for index, node in enumerate(nodes) if not node.shares_checkpoints]
@@ -71,7 +70,7 @@ class Vigil:
             plan = dataclasses.replace(facts.plan, placement=launch.plan.placement)
             if record.target is None and not record.stepped:
                 record.plan = plan
-            log_folders.amend(self._journal.folder, {"layout": dataclasses.asdict(facts.layout)})
+            self._journal.amend({"layout": dataclasses.asdict(facts.layout)})
         will_tell = self._job.kind == "megatron" or (self._job.kind == "script" and record.facts)
         if not record.announced and (facts or record.stepped or not will_tell):
             record.announced = True

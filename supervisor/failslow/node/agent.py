@@ -249,6 +249,7 @@ class Agent:
             address=address,
             master_seen_as=master_seen_as,
             fingerprint=self._job.fingerprint() if self._node is None else None,
+            arguments=self._job.comparable_arguments() if self._node is None else None,
             order_seen=self._order.serial,
             warm=not self._pool or self._pool.warm,
             cannot_warm=self._pool.problem if self._pool else "",

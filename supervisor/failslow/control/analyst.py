@@ -68,6 +68,8 @@ class Analyst:
         self._report(self._detector.observe(step), step.step)
         if self._record.stage == Stage.RUNNING and (test := self._detector.take_test()):
             self._ask_for(test)
+        if self._record.order.directives.sample_every_step != self._detector.sample_every_step:
+            self._record.direct(sample_every_step=self._detector.sample_every_step)
         if self._job.settings.device_timing:
             in_window = self._windows.advance(step.time_ms, slow=bool(self.episodes))
             self._record.instruct(device_timing=in_window or step.step < self._record.timed_until)

@@ -8,6 +8,7 @@ from failslow.detect.episodes import EpisodeBook, Point
 from failslow.detect.finding import Finding
 from failslow.detect.imbalance import ImbalanceWatch
 from failslow.detect.links import LinkCause
+from failslow.detect.sampling import SamplingCost, SamplingWindows
 from failslow.detect.steptime import Slowdown, StepTimeWatch
 from failslow.layout import Layout, Plan
 from failslow.measure import Clock, Episode, HardwareResult, HardwareTest, Step
@@ -39,6 +40,8 @@ class Detector:
         self._ranks_per_node = ranks_per_node
         self._compute = ComputeCause(self._layout, self._can_test)
         self._sampler = Sampler()
+        self._sampling_cost = SamplingCost()
+        self._sampling = SamplingWindows()
         self._links = LinkCause(self._can_test)
         self._imbalance = ImbalanceWatch(layout or Layout())
         self._book = EpisodeBook()
@@ -63,6 +66,11 @@ class Detector:
         """The usual step time. During a fault it stays that of the plan that the fault struck."""
         return self._healthy_ms
 
+    @property
+    def sample_every_step(self) -> bool:
+        """Whether the step time is suspect, so that every step's passes should be timed."""
+        return self._sampling.on
+
     def observe(self, step: Step) -> list[Episode]:
         """Return the episodes that opened, ended, or changed their cause or ranks at this step."""
         self._has_ranks |= step.ranks is not None or step.traffic is not None
@@ -72,17 +80,22 @@ class Detector:
         self._latest = step
         self._since_test += 1
         slowdown = self._watch.slowdown
-        self._watch.add(step.step, step.time_ms)
+        has_times = step.ranks is not None and bool((step.ranks["compute_ms"] > 0).any())
+        time_ms = self._sampling_cost.discount(step.time_ms, has_times)
+        self._watch.add(step.step, time_ms)
         recovered = slowdown if self._watch.slowdown is None else None
         if not self._book.has_fault or self._healthy_ms is None:
             self._healthy_ms = self._watch.healthy_ms
-        self._book.add(Point(step.step, step.time_ms, self._healthy_ms, self._stride))
+        self._book.add(Point(step.step, time_ms, self._healthy_ms, self._stride))
         if self._has_ranks:
             self._measure(step, recovered)
         elif not slowdown and not self._watch.slowdown:
             return changed
         self._unexplained_for += 1
-        return changed + self._conclude(step, recovered.last_step if recovered else None)
+        changed += self._conclude(step, recovered.last_step if recovered else None)
+        if self._has_ranks and self._watch.healthy_ms:
+            self._sampling.add(time_ms, self._watch.noise, self._watch.slowdown, self.open_episodes)
+        return changed
 
     def take_test(self) -> HardwareTest | None:
         """A test that would settle a doubt. Each is handed out once, and not too often."""
@@ -154,6 +167,7 @@ class Detector:
         if len(self._watches) > REMEMBERED_PLANS:
             del self._watches[next(iter(self._watches))]
         self._unexplained_for = 0
+        self._sampling.forget_steps()
         if self._has_ranks:
             return []
         changed = self._book.update([])

@@ -80,6 +80,11 @@ class StepTimeWatch:
         level = self.slowdown.level if self.slowdown else self._level
         return None if level is None else math.exp(level + self._scale)
 
+    @property
+    def noise(self) -> float:
+        """The standard deviation of healthy steps, without their spikes."""
+        return self._spread
+
     def allow_for(self, factor: float) -> None:
         """Expect steps to take `factor` times as long from now on."""
         self._scale += math.log(factor)

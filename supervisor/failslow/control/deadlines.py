@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from failslow.config.settings import Settings
 
 UNSEEN_SECONDS = 30 * 60
-# How many times the longest stay so far is allowed, and the least that is ever allowed.
+# How many times the longest stay so far is allowed without a warning, and the least that ever is.
 _STEP_RULE = (10, 30.0)
 _OTHER_RULE = (5, 120.0)
+_MIN_KILL_SECONDS, _MAX_AT_RISK_SECONDS = 120, 30 * 60
 
 
 class Deadlines:
@@ -39,15 +40,29 @@ class Deadlines:
     def quiet(self, now: float) -> float:
         return now - self._progress_at
 
+    def given(self, phase: str) -> float | None:
+        """The operator's own timeout."""
+        return self._settings.hang_timeout if phase == "step" else self._settings.phase_timeout
+
     def allowed(self, phase: str) -> float:
-        is_step = phase == "step"
-        if given := self._settings.hang_timeout if is_step else self._settings.phase_timeout:
+        return self.given(phase) or self._learned(phase) or UNSEEN_SECONDS
+
+    def kill_after(self, phase: str, at_risk: float, kills: int) -> float:
+        """`at_risk` is the seconds of work that a kill would lose, after `kills` at this place."""
+        if given := self.given(phase):
             return given
+        learned = self._learned(phase)
+        overdue = 2 * learned if learned else UNSEEN_SECONDS
+        return max(overdue, _MIN_KILL_SECONDS, min(at_risk, _MAX_AT_RISK_SECONDS)) * 2**kills
+
+    def warn_after(self, phase: str) -> float:
+        return self.given(phase) or self._learned(phase) or UNSEEN_SECONDS / 2
+
+    def _learned(self, phase: str) -> float | None:
+        is_step = phase == "step"
         longest = self._longest.get(phase, self.step_seconds or None if is_step else None)
-        if longest is None:
-            return UNSEEN_SECONDS
         factor, least = _STEP_RULE if is_step else _OTHER_RULE
-        return max(least, factor * longest)
+        return None if longest is None else max(least, factor * longest)
 
     def overdue(self, now: float, suspended: bool) -> str | None:
         """The phase that has run out of time. A suspended worker is not busy, in any phase."""

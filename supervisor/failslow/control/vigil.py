@@ -1,6 +1,7 @@
 """Watch a generation's nodes for hangs and losses, and put what happens to them into words."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
@@ -17,6 +18,7 @@ from failslow.probe.stall import late_ranks
 from failslow.protocol import Failure, NodeStatus, Workers
 
 _WAITING_NOTICE_SECONDS = 15
+_WRITING_STATE = ("save", "handover")
 
 
 class Vigil:
@@ -32,8 +34,8 @@ class Vigil:
         self._job, self._record, self._roster, self._journal = job, record, roster, journal
         self._communicators = communicators
         self.deadlines = Deadlines(job.settings, now)
-        self._overdue = ""
-        self._warned_of_hang = self._warned_of_folder = False
+        self._overdue = self._advice = ""
+        self._warned_of_hang = self._warned_of_folder = self._saving = False
         self._waiting_notices = 0
 
     def waiting_for(self, absent: list[int], seconds: float) -> None:
@@ -105,7 +107,12 @@ class Vigil:
         activity = sum(each.activity for each in heard)
         if not hooked and activity:
             phases = {"step" if phase == start_up else phase for phase in phases}
-        self.deadlines.observe(activity, phases or {start_up}, now)
+        phases = phases or {start_up}
+        self.deadlines.observe(activity, phases, now)
+        # A script's own saves are known only as a phase.
+        if self._job.kind == "script" and self._saving and "save" not in phases and record.stepped:
+            record.durable_at = now
+        self._saving = "save" in phases
 
         # A silent agent whose workers still train has only lost its line to Redis.
         stalled = self.deadlines.quiet(now) > max(
@@ -116,20 +123,61 @@ class Vigil:
             if stalled or (status and status.leaving):
                 return "lost"
         suspended = any(each.suspended for each in heard)
-        overdue = self.deadlines.overdue(now, suspended)
         # With no sign of life ever, silence says nothing: the probe may simply be blind.
-        if not overdue or not (hooked or activity or suspended):
-            self._warned_of_hang = False
+        if not (hooked or activity or suspended):
             return None
-        self._overdue = f"No progress in {overdue} for {self.deadlines.quiet(now):.0f} s"
-        if hooked or self._job.settings.hang_timeout:
-            return "hang"
-        if not self._warned_of_hang:
-            self._warned_of_hang = True
+        if not hooked and not self._job.settings.hang_timeout:
             frozen = [info.rank for each in heard if each.suspended for info in each.ranks]
-            message = f"{self._overdue}. With --hang-timeout, the workers would now be killed"
-            self._journal.event("hang_suspected", message, "warning", ranks=frozen)
-        return None
+            advice = "With --hang-timeout, the workers would now be killed"
+            self._warn_once(self.deadlines.overdue(now, suspended), now, advice, frozen)
+            return None
+        if suspended and (phase := self.deadlines.overdue(now, suspended)):
+            self._overdue, self._advice = self._no_progress(phase, now), ""
+            return "hang"
+        return "hang" if self._has_waited_enough(phases, now) else None
+
+    def _has_waited_enough(self, phases: set[str], now: float) -> bool:
+        """For workers that may only be busy. They get the time of their most patient phase."""
+        deadlines, kills = self.deadlines, self._record.hang_kills
+        limit, phase = max((self._kill_after(phase, now), phase) for phase in phases)
+        flag = "--hang-timeout" if phase == "step" else "--phase-timeout"
+        if deadlines.quiet(now) <= limit:
+            late = deadlines.quiet(now) > deadlines.warn_after(phase)
+            advice = f"The workers will be killed after {limit:.0f} s. {flag} sets another time"
+            self._warn_once(phase if late else None, now, advice, [])
+            return False
+        kills[self._place(phase)] = kills.get(self._place(phase), 0) + 1
+        self._overdue = self._no_progress(phase, now)
+        self._advice = f". If the job was only busy, give a longer {flag}"
+        return True
+
+    def _kill_after(self, phase: str, now: float) -> float:
+        record, launch = self._record, self._record.order.launch
+        assert launch
+        unshared = not launch.shared_checkpoints and self._job.kind != "script"
+        if not record.stepped:
+            # The state that the workers began with is kept until they have made a step.
+            at_risk = 0.0
+        elif phase in _WRITING_STATE or unshared:
+            # They hold the only copy, and new workers would meet the same storage.
+            at_risk = math.inf
+        else:
+            at_risk = now - self.deadlines.quiet(now) - record.durable_at
+        kills = record.hang_kills.get(self._place(phase), 0)
+        return self.deadlines.kill_after(phase, at_risk, kills)
+
+    def _place(self, phase: str) -> str:
+        return f"{phase} after step {self._record.step}"
+
+    def _no_progress(self, phase: str, now: float) -> str:
+        return f"No progress in {phase} for {self.deadlines.quiet(now):.0f} s"
+
+    def _warn_once(self, late: str | None, now: float, advice: str, ranks: list[int]) -> None:
+        """Once for each pause. `late` is the phase that has passed its deadline, if any has."""
+        if late and not self._warned_of_hang:
+            message = f"{self._no_progress(late, now)}. {advice}"
+            self._journal.event("hang_suspected", message, "warning", ranks=ranks)
+        self._warned_of_hang = bool(late)
 
     def name_hang(self, workers: Sequence[Workers | None]) -> None:
         found = [each.diagnosis for each in workers if each and each.diagnosis]
@@ -143,7 +191,8 @@ class Vigil:
         if not ranks:
             self._record.timed_until = self._record.step + STEPS_TIMED_AFTER_A_HANG
         story = f"{self._overdue}: {blame if ranks else 'no rank stands out'}"
-        self._record.suspicion = f"{story} (stacks are in {self._journal.folder.name[:-1]}*)"
+        stacks = f"stacks are in {self._journal.folder.name[:-1]}*"
+        self._record.suspicion = f"{story} ({stacks}){self._advice}"
         self._journal.event("hang_detected", self._record.suspicion, "warning", ranks=ranks)
 
     def name_failure(

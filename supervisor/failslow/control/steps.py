@@ -2,11 +2,12 @@
 
 import dataclasses
 import statistics
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
+from failslow.control.step_collector import StepCollector
 from failslow.layout import Layout, Plan
 from failslow.measure import RANK_ROW, TRAFFIC_ROW, Step
 from failslow.probe.monitor import Membership
@@ -16,6 +17,16 @@ from failslow.protocol import Directives, Facts, Memberships, StepSummary
 # How far a late node may fall behind before steps go on without it.
 _MOST_WAITING_SUMMARIES = 20_000
 _MOST_WAITING_STEPS = 500
+# Longer than a node waits for its own ranks.
+_PATIENCE_SECONDS = 5
+MAX_COUNT = 10**12
+"""Of steps or tokens. A greater number is a worker's mistake."""
+
+
+def mean_loss(losses: Iterable[float | None]) -> float | None:
+    """Not finite if any is not. `statistics.fmean` raises on inf with -inf, and on overflow."""
+    known = [loss for loss in losses if loss is not None]
+    return sum(loss / len(known) for loss in known) if known else None
 
 
 @dataclass(frozen=True)
@@ -35,9 +46,9 @@ class StepJoiner:
         self, layout: Layout, nnodes: int, generation: int, plan: Plan, after: int
     ) -> None:
         self.generation, self.plan, self.topology = generation, plan, Topology(layout)
-        self._layout, self._nnodes, self._latest = layout, nnodes, after
-        self._most_waiting = min(_MOST_WAITING_STEPS, max(8, _MOST_WAITING_SUMMARIES // nnodes))
-        self._waiting: dict[int, dict[int, StepSummary]] = defaultdict(dict)
+        self._layout, self._nnodes = layout, nnodes
+        most_waiting = min(_MOST_WAITING_STEPS, max(8, _MOST_WAITING_SUMMARIES // nnodes))
+        self._steps = StepCollector[StepSummary](nnodes, most_waiting, _PATIENCE_SECONDS, after)
         self._micro_batches: dict[int, tuple[int, ...]] = {}
 
     def note(self, directives: Directives) -> None:
@@ -46,7 +57,7 @@ class StepJoiner:
     def learn(self, facts: Facts) -> None:
         """A script's layers and layout are known only once it has started."""
         self.plan = dataclasses.replace(facts.plan, placement=self.plan.placement)
-        self._latest = min(self._latest, facts.step)
+        self._steps.latest = min(self._steps.latest, facts.step)
         if facts.layout != self._layout:
             self._layout, self.topology = facts.layout, Topology(facts.layout)
 
@@ -56,29 +67,28 @@ class StepJoiner:
             self.topology.add(Membership(*row) for row in rows)
 
     def add(self, summary: StepSummary) -> list[FinishedStep]:
-        if summary.generation != self.generation or summary.step <= self._latest:
+        if summary.generation != self.generation:
             return []
         if len(summary.ranks) % RANK_ROW.itemsize or len(summary.traffic) % TRAFFIC_ROW.itemsize:
             return []
-        self._waiting[summary.step][summary.node] = summary
-        if len(self._waiting[summary.step]) == self._nnodes:
-            return self.flush(summary.step)
-        return self.flush(min(self._waiting)) if len(self._waiting) > self._most_waiting else []
+        return list(map(self._join, self._steps.add(summary.node, summary.step, summary)))
+
+    def heard(self, node: int, now: float) -> list[FinishedStep]:
+        """Call on a node's status. Its summaries come before that, so it has no more to send."""
+        return list(map(self._join, self._steps.check(node, now)))
 
     def flush(self, through: float = float("inf")) -> list[FinishedStep]:
-        due = sorted(step for step in self._waiting if step <= through)
-        return [self._join(list(self._waiting.pop(step).values())) for step in due]
+        return list(map(self._join, self._steps.flush(through)))
 
-    def _join(self, parts: list[StepSummary]) -> FinishedStep:
+    def _join(self, by_node: dict[int, StepSummary]) -> FinishedStep:
+        parts = list(by_node.values())
         first, whole = parts[0], len(parts) == self._nnodes
-        self._latest = first.step
         counts, known = self._micro_batches.get(first.applied), self.plan.micro_batches
         # A script ignores a saved distribution that no longer fits its batch.
         if counts and (len(counts), sum(counts)) == (len(known), sum(known)):
             self.plan = dataclasses.replace(self.plan, micro_batches=counts)
         self._micro_batches = {s: c for s, c in self._micro_batches.items() if s >= first.applied}
         ranks = np.frombuffer(b"".join(part.ranks for part in parts), RANK_ROW)
-        losses = [part.loss for part in parts if part.loss is not None]
         measured = Step(
             step=first.step,
             time_ms=statistics.fmean(part.time_ms for part in parts),
@@ -91,5 +101,5 @@ class StepJoiner:
             communicators=self.topology.communicators,
         )
         ended_at = max(part.ended_at for part in parts)
-        loss = statistics.fmean(losses) if losses else None
+        loss = mean_loss(part.loss for part in parts)
         return FinishedStep(measured, loss, first.tokens, ended_at, whole)

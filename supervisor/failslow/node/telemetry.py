@@ -3,13 +3,14 @@
 import functools
 import statistics
 import time
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
 
+from failslow.control.step_collector import StepCollector
+from failslow.control.steps import MAX_COUNT, mean_loss
 from failslow.measure import RANK_ROW, rank_rows
 from failslow.node.sensors import Sensors
 from failslow.probe.monitor import CallMonitor
@@ -17,10 +18,16 @@ from failslow.protocol import Memberships, Notice, Report, StepSummary
 from failslow.worker_protocol import StepReport
 
 _MOST_OPEN_STEPS = 64
+_PATIENCE_SECONDS = 2
+# A worker's numbers may be anything. Beyond these they count as not measured.
+_MIN_STEP_MS, _MAX_STEP_MS = 1e-3, 1e9
+_MAX_TIMESTAMP = 2**33
 _STEPS_BEFORE_SILENCE_COUNTS = 5
 _SECONDS_BEFORE_SILENCE_COUNTS = 600
 
 Result = TypeVar("Result")
+RankStep = tuple[StepReport, bytes]
+"""A report, and the TRAFFIC_ROW records of its step."""
 
 
 class Telemetry:
@@ -37,16 +44,16 @@ class Telemetry:
         self._node, self._generation, self._ranks = node, generation, ranks
         self._sensors, self._send = sensors, send
         self._monitor = CallMonitor(rings) if rings else None
-        self._open: dict[int, dict[int, tuple[StepReport, bytes]]] = defaultdict(dict)
-        self._began = time.monotonic()
-        self._reported = self._warned_of_silence = False
+        self._open = self._new_collector()
+        self._began = self._summarised_at = time.monotonic()
+        self._reported = self._warned_of_silence = self._warned_of_number = False
         self._steps = 0
 
     def add(self, rank: int, report: StepReport) -> None:
         if not self._reported:
-            self._reported = True
-            self._open.clear()
-        rows = self._ask(lambda monitor: monitor.take(rank, report.ended_ns).tobytes())
+            self._reported, self._open = True, self._new_collector()
+        ended_ns = report.ended_ns if 0 <= report.ended_ns < 2**63 else time.monotonic_ns()
+        rows = self._ask(lambda monitor: monitor.take(rank, ended_ns).tobytes())
         self._collect(rank, report, rows or b"")
 
     def poll(self, infer_steps: bool) -> int:
@@ -61,6 +68,8 @@ class Telemetry:
                     measured={"wait_ms": step.wait_ms},
                 )
                 self._collect(step.rank, report, step.traffic.tobytes())
+        for rank in self._ranks:
+            self._pass_on(self._open.check(rank, time.monotonic()))
         self._pass_on_memberships()
         calls = self._ask(CallMonitor.calls_seen)
         overdue = time.monotonic() - self._began > _SECONDS_BEFORE_SILENCE_COUNTS
@@ -81,11 +90,16 @@ class Telemetry:
     def set_device_timing(self, on: bool) -> None:
         self._ask(functools.partial(CallMonitor.set_device_timing, on=on))
 
-    def close(self) -> None:
+    def close(self, clean: bool = False) -> None:
+        """`clean`: every rank ended well, so none died in a step that it has not reported."""
+        self._pass_on(self._open.flush() if clean else self._open.flush_after_crash())
         if dropped := self._ask(CallMonitor.dropped):
             self._warn("probe_dropped", f"full rings dropped {dropped} records")
         self._ask(CallMonitor.close)
         self._monitor = None
+
+    def _new_collector(self) -> StepCollector[RankStep]:
+        return StepCollector(len(self._ranks), _MOST_OPEN_STEPS, _PATIENCE_SECONDS)
 
     def _ask(self, question: Callable[[CallMonitor], Result]) -> Result | None:
         try:
@@ -105,38 +119,49 @@ class Telemetry:
     def _collect(self, rank: int, report: StepReport, traffic: bytes) -> None:
         if rank not in self._ranks:
             return
-        self._open[report.step][rank] = (report, traffic)
-        if len(self._open[report.step]) == len(self._ranks):
-            self._summarise(self._open.pop(report.step))
-        elif len(self._open) > _MOST_OPEN_STEPS:
-            # Some rank does not report steps at all, or is far behind.
-            self._summarise(self._open.pop(min(self._open)))
+        if 0 <= report.step < MAX_COUNT:
+            self._pass_on(self._open.add(rank, report.step, (report, traffic)))
+        elif not self._warned_of_number:
+            self._warned_of_number = True
+            self._warn("telemetry_off", f"steps numbered outside 0 to {MAX_COUNT:,} are left out")
 
-    def _summarise(self, by_rank: dict[int, tuple[StepReport, bytes]]) -> None:
-        if self._steps < _STEPS_BEFORE_SILENCE_COUNTS:
-            self._pass_on_memberships()
-        self._steps += 1
+    def _pass_on(self, steps: Iterable[dict[int, RankStep]]) -> None:
+        for by_rank in steps:
+            if self._steps < _STEPS_BEFORE_SILENCE_COUNTS:
+                self._pass_on_memberships()
+            self._steps += 1
+            self._send(self._summarise(by_rank))
+
+    def _summarise(self, by_rank: dict[int, RankStep]) -> StepSummary:
         reports = [report for report, _ in by_rank.values()]
-        rows = []
-        for rank, (report, _) in by_rank.items():
-            values = self._sensors.read(self._ranks.index(rank)) | report.measured | {"rank": rank}
-            rows.append(tuple(values.get(name, blank) for name, blank in _BLANK_ROW.items()))
-        losses = [report.loss for report in reports if report.loss is not None]
-        summary = StepSummary(
+        rows = [self._row(rank, report) for rank, (report, _) in by_rank.items()]
+        times = [each.time_ms for each in reports if _MIN_STEP_MS <= each.time_ms < _MAX_STEP_MS]
+        ends = [each.ended_at for each in reports if 0 <= each.ended_at < _MAX_TIMESTAMP]
+        earlier, self._summarised_at = self._summarised_at, time.monotonic()
+        return StepSummary(
             node=self._node,
             generation=self._generation,
             step=reports[0].step,
-            time_ms=statistics.fmean(report.time_ms for report in reports),
-            ended_at=max(report.ended_at for report in reports),
-            routine=all(report.routine for report in reports),
-            loss=statistics.fmean(losses) if losses else None,
-            batch_size=reports[0].batch_size,
-            tokens=reports[0].tokens,
+            time_ms=statistics.fmean(times) if times else (self._summarised_at - earlier) * 1000,
+            ended_at=max(ends, default=time.time()),
+            routine=bool(times) and all(report.routine for report in reports),
+            loss=mean_loss(report.loss for report in reports),
+            batch_size=_count(reports[0].batch_size),
+            tokens=_count(reports[0].tokens),
             applied=reports[0].applied,
             ranks=np.array(rows, RANK_ROW).tobytes(),
             traffic=b"".join(traffic for _, traffic in by_rank.values()),
         )
-        self._send(summary)
+
+    def _row(self, rank: int, report: StepReport) -> tuple[Any, ...]:
+        # Every column, the unsigned one included, can hold this range.
+        measured = {name: value for name, value in report.measured.items() if 0 <= value < 2**32}
+        values = self._sensors.read(self._ranks.index(rank)) | measured | {"rank": rank}
+        return tuple(values.get(name, blank) for name, blank in _BLANK_ROW.items())
+
+
+def _count(value: int | None) -> int | None:
+    return value if value is not None and 0 <= value < MAX_COUNT else None
 
 
 _BLANK_ROW: dict[str, Any] = dict(zip(RANK_ROW.names or (), rank_rows(1)[0].item(), strict=True))

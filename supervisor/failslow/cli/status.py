@@ -61,6 +61,11 @@ def status(job: JobClient, as_json: bool, watch: bool) -> None:
 def render(current: dict[str, Any]) -> Group:
     job = Status.model_validate(current)
     lines = [f"{job.state.capitalize()}, generation {job.generation}: {progress_line(job, 20)}"]
+    if current.get("stale"):
+        lines.append(
+            "The controller does not answer, so these data are stale: the job may have moved on, "
+            f"stalled or ended. Look at node 0's console, and at the disk of {job.log_folder}"
+        )
     details = [f"{job.tokens_per_second:,.0f} tokens/s"] if job.tokens_per_second else []
     if job.layers:
         details.append(f"layers {_short(job.layers)}, micro-batches {_short(job.micro_batches)}")

@@ -66,7 +66,8 @@ class JobClient:
 
     def status(self) -> dict[str, Any]:
         try:
-            status, workers, rows = self._redis.mget(keys.STATUS, keys.WORKERS, keys.RANKS)
+            names = (keys.STATUS, keys.WORKERS, keys.RANKS, keys.ALIVE)
+            status, workers, rows, alive = self._redis.mget(*names)
         except redis.AuthenticationError as error:
             raise UserError(
                 f"Redis at {self._where} needs a password. Set {PASSWORD_VARIABLE}."
@@ -77,7 +78,12 @@ class JobClient:
             ) from error
         if not status:
             raise NoJob(f"The Redis at {self._where} has no failslow job")
-        result = json.loads(status) | {"workers": json.loads(workers or "[]")}
+        # Strict readers refuse NaN and Infinity.
+        result = json.loads(status, parse_constant=lambda _: None)
+        result["workers"] = json.loads(workers or "[]")
+        result["stale"] = alive is None and result["state"] != "finished"
+        if result["stale"]:
+            result |= {"state": "stale", "last_state": result["state"]}
         # A later job may have taken the port of the one in this log folder.
         if self._run_name not in (None, Path(result["log_folder"]).name.rpartition("_rank")[0]):
             raise NoJob(f"That run has ended, and another job now uses {self._where}")
@@ -85,7 +91,7 @@ class JobClient:
         for worker in result["workers"]:
             if (row := measured.get(worker["rank"])) is not None:
                 values = zip(RANK_ROW.names or (), row.item(), strict=True)
-                worker |= {name: None if math.isnan(v) else round(v, 2) for name, v in values}
+                worker |= {name: round(v, 2) if math.isfinite(v) else None for name, v in values}
         return result
 
     def ask(self, request: Request) -> str:

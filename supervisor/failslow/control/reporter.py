@@ -1,5 +1,7 @@
 """Show how the job stands: in Redis for operators, and on node 0's console."""
 
+import math
+
 import structlog
 
 from failslow.config.job import Job
@@ -10,11 +12,13 @@ from failslow.control.board import workers_json
 from failslow.control.record import Record, Stage
 from failslow.control.roster import Roster
 from failslow.control.status import Pace, Status, Worker, progress_line
+from failslow.control.steps import MAX_COUNT
 
 log = structlog.get_logger()
 
 _PLAIN_LINE_SECONDS = 5
 _BAR_WIDTH = 16
+_MAX_SECONDS_LEFT = 100 * 365 * 86_400
 
 
 class Reporter:
@@ -38,23 +42,28 @@ class Reporter:
     def status(self, now: float) -> Status:
         record, facts, latest = self._record, self._record.facts, self._pace.latest
         step_ms, total = self._pace.step_ms, facts.total_steps if facts else None
-        tokens = latest.tokens if latest else None
+        tokens, loss = (latest.tokens, latest.loss) if latest else (None, None)
+        # A script may give any number as its first or its last step.
+        step = min(max(record.step, 0), MAX_COUNT)
+        total = total if total and 0 < total < MAX_COUNT else None
+        seconds_left = max(0, total - step) * step_ms / 1000 if total and step_ms else math.inf
         # A script may run without making any step that failslow can see.
         unseen = self._job.kind == "script" and record.stage == Stage.STARTING and not facts
         return Status(
             state=Stage.RUNNING if unseen else record.stage,
             generation=record.generation,
-            step=record.step,
+            step=step,
             total_steps=total,
             layout=facts.layout if facts else self._job.layout,
             layers=record.plan.layers,
             micro_batches=record.plan.micro_batches,
             placement=record.plan.placement,
             held=record.held,
-            loss=latest.loss if latest else None,
+            loss=loss,
+            loss_finite=loss is None or math.isfinite(loss),
             step_ms=step_ms,
             tokens_per_second=tokens * 1000 / step_ms if tokens and step_ms else None,
-            seconds_left=(total - record.step) * step_ms / 1000 if total and step_ms else None,
+            seconds_left=seconds_left if seconds_left < _MAX_SECONDS_LEFT else None,
             spares=len(self._roster.spares(now)),
             episodes=self._analyst.episodes,
             advice=self._analyst.advice,

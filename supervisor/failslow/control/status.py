@@ -43,6 +43,8 @@ class Status(Message):
     episodes: tuple[Episode, ...]
     advice: str
     log_folder: str
+    loss_finite: bool = True
+    """JSON has no NaN, so `loss` alone cannot tell."""
 
 
 class Pace:
@@ -82,7 +84,9 @@ def progress_line(status: Status, bar_width: int = 0) -> str:
     if bar_width and status.total_steps:
         done = bar_width * min(status.step, status.total_steps) // status.total_steps
         parts[0] = f"[{'#' * done}{'-' * (bar_width - done)}] {parts[0]}"
-    if status.loss is not None:
+    if not status.loss_finite:
+        parts.append("loss not finite")
+    elif status.loss is not None:
         parts.append(f"loss {status.loss:.4f}")
     if status.step_ms:
         parts.append(f"{status.step_ms:.0f} ms/step")

@@ -26,6 +26,8 @@ COUNTED_EVENTS = (
     *("generation_started", "worker_failed", "hang_detected", "hang_suspected", "node_replaced"),
     *("slowdown_detected", "plan_proposed", "plan_applied", "plan_reverted", "request_refused"),
     *("checkpoint_failed", "checkpoint_damaged", "restarting_from_scratch", "telemetry_off"),
+    *("loss_not_finite", "loss_recovered", "loss_diverged", "loss_spiked"),
+    *("storage_failed", "storage_restored", "logs_stalled"),
 )
 
 

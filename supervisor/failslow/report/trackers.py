@@ -16,6 +16,8 @@ Entry = dict[str, Any]
 _TOLD_EVENTS = (
     *("generation_started", "slowdown_detected", "slowdown_ended", "plan_applied"),
     *("plan_reverted", "worker_failed", "hang_detected", "drills_changed", "run_finished"),
+    *("loss_not_finite", "loss_recovered", "loss_diverged", "loss_spiked"),
+    *("storage_failed", "storage_restored"),
 )
 
 
@@ -31,7 +33,12 @@ def scalars(entry: Entry) -> dict[str, float]:
         }
     elif entry["event"] == "validation":
         values = {"validation/loss": entry.get("loss")}
-    return {name: value for name, value in values.items() if value is not None}
+    return {name: value for name, value in values.items() if _is_plottable(value)}
+
+
+def _is_plottable(value: object) -> bool:
+    """An event's fields may be anything. A loss of NaN is worth a mark."""
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**63)
 
 
 class TensorBoard:
@@ -109,8 +116,10 @@ def main() -> None:
         if line == "\n" or not line.endswith("\n"):
             break
         entry = json.loads(line)
-        step = int(entry.get("step", step))
-        exit_code = entry.get("exit_code", exit_code)
+        if isinstance(entry.get("step"), int | float) and 0 <= entry["step"] < 2**53:
+            step = int(entry["step"])
+        if entry.get("event") == "run_finished":
+            exit_code = entry.get("exit_code", exit_code)
         tracker.add(step, entry)
     tracker.close(exit_code)
 

@@ -1,0 +1,178 @@
+"""What operators are shown, whatever the workers report and whether or not the controller lives."""
+
+import json
+import math
+import tempfile
+import time
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+from prometheus_client import CollectorRegistry, generate_latest
+
+from failslow.cli.main import main
+from failslow.config.job import resolve
+from failslow.control import keys
+from failslow.control.analyst import Analyst
+from failslow.control.journal import Journal
+from failslow.control.record import Record, Stage, bundled_facts
+from failslow.control.reporter import Reporter
+from failslow.control.roster import Roster
+from failslow.control.status import Pace
+from failslow.control.steps import StepJoiner
+from failslow.logs.folder import timestamp
+from failslow.measure import RANK_ROW
+from failslow.node.sensors import Sensors
+from failslow.node.telemetry import Telemetry
+from failslow.protocol import REPORTS, NodeStatus, Order, StepSummary, WorkerInfo, Workers
+from failslow.report.feed import Feed
+from failslow.report.metrics import Metrics
+from failslow.report.page import write_report
+from failslow.worker_protocol import StepReport
+
+FLAGS = {"nnodes": 2, "node_rank": 0, "master_addr": "a", "nproc_per_node": 2}
+JOB = resolve(FLAGS, {}, None, (), lambda _: 0)
+
+
+class Pipeline:
+    """Two agents of two ranks each, and the controller's parts that their steps pass through."""
+
+    def __init__(self, folder, client, **facts):
+        self._client, self.folder, self.losses = client, folder, []
+        facts = bundled_facts(JOB).model_copy(update=facts)
+        self.record = record = Record(
+            order=Order(), plan=facts.plan, facts=facts, stage=Stage.RUNNING, step=facts.step
+        )
+        roster = Roster(JOB, "a", (), 0)
+        workers = Workers(ranks=(WorkerInfo(rank=0, pid=1), WorkerInfo(rank=1, pid=2)))
+        names = {"host": "a", "address": "", "master_seen_as": ""}
+        roster.hear(NodeStatus(agent="a", node=0, workers=workers, **names), 0)
+        self.journal, self.metrics, self._pace = Journal(folder), Metrics(str), Pace()
+        self.journal.step_listeners.append(self.metrics.step)
+        self.journal.event_listeners.append(self.metrics.event)
+        analyst = Analyst(JOB, record, self.journal, print)
+        self._reporter = Reporter(JOB, record, roster, self._pace, analyst, None, str(folder))
+        self._joiner = StepJoiner(JOB.layout, 2, 1, facts.plan, 0)
+        self._agents = [
+            Telemetry(node, 1, [2 * node, 2 * node + 1], None, Sensors([]), self._hear)
+            for node in range(2)
+        ]
+
+    def _hear(self, report):
+        report = REPORTS.validate_json(report.model_dump_json())
+        for step in self._joiner.add(report) if isinstance(report, StepSummary) else ():
+            self.record.step = step.measured.step
+            self.losses.append(step.loss)
+            self._pace.add(step)
+            self.journal.step(step)
+
+    def step(self, step, by_rank):
+        for rank, fields in enumerate(by_rank):
+            usual = {"time_ms": 5, "ended_at": time.time(), "ended_ns": 1}
+            self._agents[rank // 2].add(rank, StepReport(step=step, **usual | fields))
+
+    def publish(self):
+        status = self._reporter.status(0)
+        self._client.mset(self._reporter.values(status) | {keys.ALIVE: 1})
+        self.metrics.show(status, self._pace.latest and self._pace.latest.measured)
+
+    def status(self, *flags):
+        port = self._client.connection_pool.connection_kwargs["port"]
+        done = CliRunner().invoke(main, ["status", "--redis", f"127.0.0.1:{port}", *flags])
+        assert done.exit_code == 0, done.exception
+        return done.output
+
+
+@pytest.fixture(autouse=True)
+def no_password_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+
+
+def strictly(text):
+    return json.loads(text, parse_constant=pytest.fail)
+
+
+INTS = st.integers(-3, 100) | st.integers() | st.sampled_from([10**400, -(10**400), 2**63, 10**11])
+FLOATS = st.floats() | st.floats(0, 1e4) | st.sampled_from([1.7e308, -1.7e308, 5e-324, 1e15, 9e8])
+REPORT = st.fixed_dictionaries(
+    {},
+    optional={
+        **dict.fromkeys(("time_ms", "ended_at", "loss"), FLOATS),
+        **dict.fromkeys(("ended_ns", "batch_size", "tokens", "applied"), INTS),
+        "measured": st.dictionaries(st.sampled_from([*RANK_ROW.names, "other"]), FLOATS),
+    },
+)
+FIELDS = st.dictionaries(
+    st.sampled_from(["step", "loss", "seconds", "ranks", "exit_code", "timestamp", "reason"]),
+    INTS | FLOATS | st.text(),
+)
+NOTICES = ("validation", "checkpoint_saved", "loss_spiked", "loss_diverged", "loss_recovered")
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+@settings(max_examples=25, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    steps=st.lists(st.lists(REPORT, min_size=4, max_size=4), min_size=1, max_size=3),
+    stray_step=INTS,
+    facts=st.fixed_dictionaries({"step": INTS, "total_steps": INTS}),
+    notices=st.lists(st.tuples(st.sampled_from(NOTICES), FIELDS), max_size=2),
+)
+@example([[{"loss": math.inf}, {"loss": -math.inf}, {}, {}]], 0, {}, [])
+@example([[{"loss": math.inf}, {}, {"loss": -math.inf}, {}]], 0, {}, [])
+@example([[{"loss": math.inf}] * 4], 0, {}, [])
+@example([[{"loss": 1.7e308, "time_ms": 9e8}] * 4], 0, {"total_steps": 10**11}, [])
+def test_no_number_from_a_worker_breaks_anything(
+    client, tmp_path, steps, stray_step, facts, notices
+):
+    job = Pipeline(Path(tempfile.mkdtemp(dir=tmp_path)), client, **facts)
+
+    def show():
+        job.publish()
+        strictly(job.status("--json"))
+        registry = CollectorRegistry()
+        registry.register(job.metrics)
+        assert b"failslow_step " in generate_latest(registry)
+        return job.status()
+
+    show()
+    for number, by_rank in enumerate(steps, 1):
+        job.step(number, by_rank)
+        assert len(job.losses) == number
+    if not all(math.isfinite(fields.get("loss", 0)) for fields in steps[-1]):
+        assert not math.isfinite(job.losses[-1]) and "loss not finite" in show()
+    job.step(stray_step, [{}] * 4)
+    for event, fields in notices:
+        job.journal.event(event, "A notice", None, **fields)
+    show()
+    job.journal.close()
+    for path in job.folder.glob("*.jsonl"):
+        list(map(strictly, path.read_text().splitlines()))
+    assert "Goodput" in write_report(job.folder).read_text()
+
+
+def test_no_field_of_a_notice_ends_a_tracker(tmp_path):
+    feed = Feed("tensorboard", str(tmp_path / "board"), "run", tmp_path)
+    for value in (math.nan, math.inf, 1e300, -1, 10**400, "text"):
+        fields = dict.fromkeys(("step", "loss", "exit_code"), value)
+        feed.add({"event": "validation", "timestamp": timestamp(1), "message": ""} | fields)
+    feed.end()
+    assert feed.close(time.monotonic() + 200) is None
+
+
+def test_status_says_that_its_data_are_stale_once_the_controller_is_silent(client, tmp_path):
+    job = Pipeline(tmp_path, client)
+    job.step(1, [{"loss": 2.0}] * 4)
+    job.publish()
+    assert job.status().startswith("Running") and not strictly(job.status("--json"))["stale"]
+    client.delete(keys.ALIVE)
+    shown = strictly(job.status("--json"))
+    assert (shown["state"], shown["stale"], shown["last_state"]) == ("stale", True, "running")
+    assert "running" not in job.status().lower() and "does not answer" in job.status()
+
+    job.record.stage = Stage.ENDED
+    job.publish()
+    client.delete(keys.ALIVE)
+    assert strictly(job.status("--json"))["state"] == "finished"
+    job.journal.close()

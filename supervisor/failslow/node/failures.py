@@ -5,6 +5,7 @@ import signal
 import time
 from typing import Any
 
+from failslow.logs.exit_codes import MEGATRON_EXIT_CODES
 from failslow.protocol import Failure
 from failslow.worker_protocol import Crash
 
@@ -37,6 +38,8 @@ def describe_exit(
         cause = "echo"
     elif cause == "error" and "out of memory" in summary.lower():
         cause = "memory"
+    if not crash and code in MEGATRON_EXIT_CODES:
+        summary += f". {MEGATRON_EXIT_CODES[code]}"
     moment = crash.time if crash else time.time()
     return Failure(rank=rank, time=moment, summary=summary, cause=cause, log=log, lines=lines)
 

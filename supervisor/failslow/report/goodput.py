@@ -10,7 +10,7 @@ import numpy as np
 from failslow.report.records import Records
 from failslow.report.slowdowns import Slowdown
 
-FAILURES = ("worker_failed", "hang_detected")
+FAILURES = ("worker_failed", "hang_detected", "loss_not_finite", "loss_diverged")
 
 
 @dataclass(frozen=True)

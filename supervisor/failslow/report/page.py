@@ -94,6 +94,7 @@ def _context(story: Story) -> dict[str, Any]:
         "emulated": bool(trainer and trainer.pace_ms > 0),
         "clock": wall_clock(records),
         "end": latest[0] if latest and latest[0].event == "run_finished" else None,
+        "diverged": next(iter(records.of("loss_diverged")), None),
         "usual_ms": usual_ms(story.rows),
         "worst": sorted(story.slowdowns, key=_importance, reverse=True),
         "unit": "slot" if any(each.plan.placement for each in story.stretches) else "rank",

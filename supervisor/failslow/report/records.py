@@ -49,6 +49,7 @@ class Event(BaseModel, allow_inf_nan=False):
     hosts: tuple[Text, ...] = ()
     """The hosts that it concerns; in the file, a generation's hosts."""
     ranks: tuple[Count, ...] = ()
+    nodes: tuple[Count, ...] = ()
     slots: tuple[Count, ...] = ()
     placement: tuple[Count, ...] = ()
     detected_step: Count | None = None
@@ -90,6 +91,7 @@ class Span:
 
     began: float
     ended: float
+    last_step: int = 0
 
 
 @dataclass
@@ -136,12 +138,14 @@ def read_records(folder: Path, steps: int) -> Records:
         try:
             entry: Any = json.loads(line)
             generation, seconds = int(entry["generation"]), float(entry["time_ms"]) / 1000
+            step = int(entry["step"])
             steps -= 1
             ended = _seconds(datetime.fromisoformat(entry["timestamp"]))
         except _MALFORMED:
             continue
         if 0 < seconds < 1e7:
-            records.spans.setdefault(generation, Span(ended - seconds, ended)).ended = ended
+            span = records.spans.setdefault(generation, Span(ended - seconds, ended))
+            span.ended, span.last_step = ended, step
     return records
 
 

@@ -1,6 +1,5 @@
 """Read a run once, and gather all that its report tells."""
 
-from collections import Counter, defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,26 +11,13 @@ from failslow.logs.analysis import analyze_source
 from failslow.logs.run_folder import STEPS_FILE, RunFolder
 from failslow.logs.sources import Reading, Source, open_source, unreadable
 from failslow.report import goodput, slowdowns
+from failslow.report.blame import Suspect, find_suspects, repeated_failures
 from failslow.report.heat import Heat
 from failslow.report.records import Records, read_records
 from failslow.report.slowdowns import Change, Drill, Slowdown
 from failslow.report.timeline import Stretch, Timeline
 
 _FEWEST_COLUMNS = 3
-
-
-@dataclass(frozen=True)
-class Suspect:
-    """A host to check, or a rank where the log names no hosts."""
-
-    name: str
-    slowdowns: list[Slowdown]
-    ranks: list[int]
-    failures: int
-
-    @property
-    def lost_ms(self) -> float:
-        return sum(slowdown.episode.lost_ms for slowdown in self.slowdowns)
 
 
 @dataclass(frozen=True)
@@ -52,6 +38,8 @@ class Story:
     drills: list[Drill]
     account: goodput.Account
     suspects: list[Suspect]
+    repeated: set[int]
+    """The generations whose failure is blamed on no host."""
 
     @property
     def won_ms(self) -> float | None:
@@ -97,6 +85,7 @@ def read_story(path: str | Path) -> Story:
     slowdowns.attach(found, rows, drills, changes, records)
     _count_gains(found, rows, ratios, heat.width)
     notes = [note for note in analysis.notes if not (folder and "events.jsonl" in note)]
+    repeated = repeated_failures(records)
     return Story(
         name=folder.name if folder else Path(source.name).name,
         folder=folder,
@@ -113,7 +102,8 @@ def read_story(path: str | Path) -> Story:
         changes=changes,
         drills=drills,
         account=goodput.settle(rows, found, records),
-        suspects=_suspects(found, records),
+        suspects=find_suspects(found, records, repeated),
+        repeated=repeated,
     )
 
 
@@ -127,23 +117,3 @@ def _count_gains(found: list[Slowdown], rows: np.ndarray, heat: np.ndarray, widt
         sharp = columns[slowdown.changes[0].row] - columns[slowdown.start] >= _FEWEST_COLUMNS
         slowness = np.fmax.reduce(heat[slots])[columns] if slots and sharp else None
         slowdown.won_ms = slowdowns.won_back_ms(slowdown, rows, slowness, limit)
-
-
-def _suspects(found: list[Slowdown], records: Records) -> list[Suspect]:
-    blamed: dict[str, dict[int, Slowdown]] = defaultdict(dict)
-    ranks: dict[str, set[int]] = defaultdict(set)
-    for slowdown in found:
-        for rank, host in () if slowdown.drill else slowdown.culprits.values():
-            name = host or f"The host of rank {rank}"
-            blamed[name][id(slowdown)] = slowdown
-            ranks[name].add(rank)
-    failures: Counter[str] = Counter()
-    for event in records.of(*goodput.FAILURES):
-        failures.update(set(filter(None, event.hosts)))
-        for rank, host in zip(event.ranks, event.hosts, strict=False):
-            ranks[host].add(rank)
-    suspects = [
-        Suspect(name, list(blamed[name].values()), sorted(ranks[name]), failures[name])
-        for name in dict.fromkeys([*blamed, *failures])
-    ]
-    return sorted(suspects, key=lambda suspect: (-suspect.lost_ms, -suspect.failures))

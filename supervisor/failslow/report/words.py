@@ -1,11 +1,13 @@
 """The report's phrases."""
 
 import itertools
+import re
 from collections import Counter
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from failslow.detect.finding import name_ranks
+from failslow.logs.exit_codes import MEGATRON_EXIT_CODES
 from failslow.report.slowdowns import Change, Slowdown
 
 LONGEST_LIST = 8
@@ -24,6 +26,19 @@ LOSSES = {
     "end": "After the last step",
     "unlogged": "Between logged steps",
 }
+FAILURES = {
+    "worker_failed": "A failure",
+    "hang_detected": "A hang",
+    "loss_not_finite": "A result that was not finite",
+    "loss_diverged": "Divergence",
+}
+
+
+def exit_code_meaning(reason: str) -> str:
+    """Empty where the reason has no known code, or explains it already."""
+    code = re.match(r"exited with code (\d{1,3})\b", reason)
+    meaning = MEGATRON_EXIT_CODES.get(int(code[1]), "") if code else ""
+    return "" if meaning in reason else meaning
 
 
 def duration(ms: float) -> str:

@@ -1,11 +1,13 @@
 """Crashes, hangs and preemption on one node."""
 
+import json
 import os
 import signal
 
 import psutil
+import pytest
 
-from tests.harness import TINY, is_alive
+from tests.harness import TINY, cluster_arguments, free_port, is_alive
 
 PP2 = (*TINY, "--tp", 1, "--pp", 2)
 SAVING = (*PP2, "--save-interval", 10)
@@ -112,3 +114,59 @@ def test_preemption_ends_within_the_grace_even_when_no_save_can_be_made(supervis
     job.finish(128 + signal.SIGUSR1)
     assert "No save was done within --grace 1" in job.console()
     assert len(job.events("generation_started")) == 1
+
+
+@pytest.mark.slow
+def test_a_loader_that_takes_40_seconds_gets_a_warning_and_no_kill(supervisor, tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text(
+        """
+import time
+from failslow import api
+
+with api.training(total_steps=30, resumes=True) as run:
+    while run.step < 30:
+        time.sleep(40 if run.step == 20 else 0.1)
+        run.end_step(loss=1.0)
+"""
+    )
+    job = supervisor("--max-restarts", 0, "--", script)
+    job.finish()
+    [warning] = job.events("hang_suspected")
+    assert "--hang-timeout" in warning["message"] and not job.events("hang_detected")
+    assert [step["step"] for step in job.steps()] == list(range(1, 31))
+
+
+UNEVEN_INPUTS = """
+import os, time
+import torch, torch.distributed as dist
+
+dist.init_process_group("gloo")
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+with model.join():
+    for batch in torch.ones(5 if dist.get_rank() else 15, 1, 2):
+        model(batch).sum().backward()
+        optimizer.step()
+while not os.path.exists(os.environ["MAY_END"]):
+    time.sleep(0.1)
+dist.destroy_process_group()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("nnodes", [1, 2])
+def test_steps_that_one_rank_makes_alone_count_while_the_job_runs(supervisor, tmp_path, nnodes):
+    (tmp_path / "train.py").write_text(UNEVEN_INPUTS)
+    env = {"MAY_END": str(tmp_path / "end"), "FAILSLOW_REDIS_PASSWORD": "test"}
+    rest, port = ("--nproc-per-node", 2 // nnodes, "--", tmp_path / "train.py"), free_port()
+    nodes = [
+        supervisor(*cluster_arguments(nnodes, n), *rest, name=f"node{n}", port=port, env=env)
+        for n in range(nnodes)
+    ]
+    nodes[0].wait_for(lambda: len(nodes[0].steps()) == 15, "all steps")
+    assert json.loads(nodes[0].must("status", "--json"))["step"] == 15
+    (tmp_path / "end").touch()
+    for node in nodes:
+        node.finish()
+    assert [step["step"] for step in nodes[0].steps()] == list(range(1, 16))

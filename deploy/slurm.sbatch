@@ -31,6 +31,11 @@ excluded_nodes() {
     done
 }
 
+# Other users may be able to log in to these nodes, so even a one-node job needs the password.
+if ! failslow-run --dry-run "$@" 2>/dev/null | grep -qx '  no_redis_auth: true'; then
+    set -- --redis-auth "$@"
+fi
+
 # shellcheck disable=SC2016
 srun --ntasks-per-node=1 --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=0 --wait=0 \
     --no-kill bash -c '[ "$SLURMD_NODENAME" = "$1" ] && [ -f "$2" ] && echo $$ >"$2"

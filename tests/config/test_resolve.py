@@ -15,6 +15,7 @@ from failslow.config.job import resolve
 from failslow.errors import UserError
 from failslow.layout import Layout
 from failslow.logs.folder import describe
+from failslow.node.environment import base_environment
 from tests.harness import BIN, clean_environment
 
 
@@ -55,6 +56,39 @@ def test_the_cluster_is_read_from_the_environment_and_says_how(environ):
     assert all(variable in resolved.notes[0] for variable in environ)
 
 
+@pytest.mark.parametrize(
+    ("flags", "gpus", "ranks", "shared"),
+    [
+        ({}, 0, 4, 0),
+        ({}, 3, 4, 3),
+        ({}, 8, 8, 0),
+        ({"nproc_per_node": 8}, 4, 8, 4),
+        ({"nnodes": 2, "node_rank": 1, "master_addr": "gpu01"}, 2, 2, 0),
+        ({"nnodes": 2, "node_rank": 1, "master_addr": "127.0.0.1"}, 2, 2, 2),
+    ],
+)
+def test_gpus_are_shared_only_where_there_are_too_few(flags, gpus, ranks, shared):
+    resolved = job({"share_gpu": True} | flags, gpus=gpus)
+    assert (resolved.nproc_per_node, resolved.shared_gpus) == (ranks, shared)
+    assert any("say nothing" in note for note in resolved.notes) == bool(shared)
+    assert (resolved.trainer.preset == "small") == bool(shared)
+
+
+def test_nodes_that_share_their_gpus_still_reach_each_other():
+    flags = {"share_gpu": True, "nnodes": 2, "node_rank": 1, "master_addr": "gpu01"}
+    env = base_environment(job(flags, gpus=1), {"NCCL_IB_DISABLE": "0"})
+    assert "NCCL_SOCKET_IFNAME" not in env
+    assert (env["NCCL_IB_DISABLE"], env["NCCL_NVLS_ENABLE"]) == ("0", "0")
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "accelerate"])
+def test_another_launcher_cannot_share_a_gpu(launcher):
+    flags = {"share_gpu": True, "nproc_per_node": 2, "launcher": launcher}
+    assert job(flags, script=[__file__], gpus=2).settings.launcher == launcher
+    with pytest.raises(UserError, match="Drop --launcher"):
+        job(flags, script=[__file__], gpus=1)
+
+
 def test_slurm_host_lists():
     assert first_host("rack[1-2]-gpu[03,07-09],login") == "rack1-gpu03"
 
@@ -72,7 +106,8 @@ def test_slurm_host_lists():
         ({"master_port": "9-1"}, {}, 0, "range such as"),
         ({"data_path": "/nowhere/corpus"}, {}, 0, "corpus.bin does not exist"),
         ({"device": "cuda"}, {}, 0, "--device cpu"),
-        ({}, {}, 1, "--device cpu"),
+        ({}, {}, 1, "add --share-gpu, or use --device cpu"),
+        ({"redis_auth": True}, {"FAILSLOW_NO_REDIS_AUTH": "1"}, 0, "are both set"),
         ({"nnodes": "2", "node_rank": "0"}, {}, 0, "--master-addr"),
         ({"nnodes": "2", "master_addr": "a"}, {}, 0, "--node-rank"),
         ({}, {"NNODES": "2", "WORLD_SIZE": "16"}, 0, "NNODES=2 and WORLD_SIZE=16 disagree"),

@@ -29,6 +29,17 @@ def test_the_script_passes_shellcheck_and_warns_before_the_grace():
     )
 
 
+@pytest.mark.parametrize(("flags", "guarded"), [((), True), (("--no-redis-auth",), False)])
+def test_the_script_asks_for_the_password_unless_told_not_to(tmp_path, flags, guarded):
+    for program in ("srun", "squeue"):
+        (tmp_path / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        (tmp_path / program).chmod(0o755)
+    env = clean_environment(SLURM_CPUS_ON_NODE="1", SLURMD_NODENAME="first", SLURM_JOB_ID="1")
+    env["PATH"] = f"{tmp_path}:{env['PATH']}"
+    words = subprocess.check_output(["bash", SCRIPT, *flags, "--tp", "1"], env=env, text=True)
+    assert words.splitlines()[-3:] == ["--redis-auth" if guarded else flags[0], "--tp", "1"]
+
+
 def configuration(folder):
     nodes = (f"NodeName={name} NodeAddr=127.0.0.1 Port={free_port()} CPUs=1" for name in NODES)
     return "\n".join(

@@ -13,11 +13,12 @@ from pydantic.fields import FieldInfo
 from failslow import __version__
 from failslow.cli.errors import plain_errors
 from failslow.config.job import Job, resolve
+from failslow.config.redaction import script_without_secrets, without_secrets
 from failslow.config.settings import Settings, TrainerSettings
 from failslow.config.sources import flag
 from failslow.control.record import bundled_facts
 from failslow.layout import Plan
-from failslow.logs.folder import arguments_without_secrets, describe, without_secrets
+from failslow.logs.folder import describe
 from failslow.node import environment
 from failslow.node.sensors import visible_gpus
 from failslow.node.supervisor import supervise
@@ -95,10 +96,11 @@ def _preview(job: Job) -> dict[str, Any]:
     )
     added = environment.base_environment(job, os.environ).items() - os.environ.items()
     port = {"MASTER_PORT": job.settings.master_port or "(a free one)"}
+    shown = job.model_copy(update={"script": tuple(script_without_secrets(job.script))})
     if environment.is_preloaded(job):
-        command = environment.standby_command(job, "SOCKET")
+        command = environment.standby_command(shown, "SOCKET")
     else:
-        command = environment.script_command(job, launch, node)
+        command = environment.script_command(shown, launch, node)
     return describe(job) | {
         "notes": list(job.notes),
         "layers": list(launch.plan.layers),
@@ -107,5 +109,5 @@ def _preview(job: Job) -> dict[str, Any]:
             environment.rank_variables(job, launch, node, local_rank) | port
             for local_rank in range(job.nproc_per_node)
         ],
-        "command": shlex.join(arguments_without_secrets(tuple(command))),
+        "command": shlex.join(command),
     }

@@ -9,7 +9,8 @@ from pydantic import BaseModel
 
 from failslow import __version__
 from failslow.config import script as scripts
-from failslow.config.cluster import read_cluster
+from failslow.config.cluster import is_loopback, read_cluster
+from failslow.config.redaction import arguments_to_compare
 from failslow.config.settings import PRESETS, Settings, TrainerSettings
 from failslow.config.sources import flag, read_config, read_environment, validate
 from failslow.errors import UserError
@@ -37,6 +38,8 @@ class Job(BaseModel, frozen=True):
     ckpt_dir: Path
     notes: tuple[str, ...]
     """How the cluster was read and what was chosen automatically, to be announced."""
+    shared_gpus: int = 0
+    """How many GPUs this node's ranks take turns on; 0 if each rank has its own."""
 
     def fingerprint(self) -> dict[str, str]:
         """What must be equal on all nodes. Paths may differ, as mounts do."""
@@ -56,7 +59,7 @@ class Job(BaseModel, frozen=True):
 
     def comparable_arguments(self) -> tuple[str, ...]:
         """The script's arguments, as nodes send them to be compared."""
-        return ()
+        return arguments_to_compare(self.script[1:])
 
 
 def resolve(
@@ -71,6 +74,8 @@ def resolve(
     cluster = read_cluster(given, environ, config)
     values = config | given | {name: reading.value for name, reading in cluster.items()}
     settings = validate(Settings, values)
+    if settings.redis_auth and settings.no_redis_auth:
+        raise UserError("--redis-auth and --no-redis-auth are both set. Drop one of them.")
 
     kind: Literal["bundled", "megatron", "script"] = "bundled"
     if script:
@@ -91,13 +96,28 @@ def resolve(
         raise UserError("--device cuda was given, but no GPU is visible. Use --device cpu.")
     layout = _arrange_ranks(settings, kind, script, nnodes, gpus)
 
+    nproc = layout.world_size // nnodes
+    # Nodes that meet on loopback are one machine, and so may see the same GPUs.
+    crowded = nproc > gpus or (nnodes > 1 and is_loopback(master_addr))
+    shared_gpus = gpus if settings.share_gpu and crowded else 0
+    if shared_gpus and settings.launcher != "direct":
+        raise UserError(
+            f"--share-gpu must tell each rank its GPU, which --launcher {settings.launcher} "
+            "does not allow. Drop --launcher: failslow-run sets the same variables itself."
+        )
+
     notes = []
     if cluster:
         read = (f"{name}={r.value} (from {r.source})" for name, r in cluster.items())
         notes.append("Cluster: " + ", ".join(read))
+    if shared_gpus:
+        notes.append(
+            f"The ranks take turns on {shared_gpus} shared GPU(s), "
+            "so timings say nothing about the hardware"
+        )
     trainer = None
     if kind == "bundled":
-        preset = values.get("preset", "gpu" if device == "cuda" else "cpu")
+        preset = values.get("preset", "small" if shared_gpus else "gpu" if gpus else "cpu")
         defaults = PRESETS.get(str(preset), {})
         trainer = validate(TrainerSettings, defaults | values | {"preset": preset})
         _check_trainer(trainer, layout, device)
@@ -117,10 +137,11 @@ def resolve(
         nnodes=nnodes,
         node_rank=node_rank,
         master_addr=master_addr,
-        nproc_per_node=layout.world_size // nnodes,
+        nproc_per_node=nproc,
         logdir=logdir,
         ckpt_dir=ckpt_dir or logdir / "checkpoints",
         notes=tuple(notes),
+        shared_gpus=shared_gpus,
     )
 
 
@@ -156,11 +177,13 @@ def _arrange_ranks(
             size = int(own)
         sizes.append(size or (DEFAULT_PARALLEL_SIZE if kind == "bundled" else 1))
     tp, pp = sizes
-    nproc = settings.nproc_per_node or gpus or tp * pp // math.gcd(tp * pp, nnodes)
-    if gpus and (nproc > gpus or gpus * nnodes < tp * pp):
+    fewest = tp * pp // math.gcd(tp * pp, nnodes)
+    usable = gpus - gpus % fewest if settings.share_gpu else gpus
+    nproc = settings.nproc_per_node or usable or fewest
+    if gpus and not settings.share_gpu and (nproc > gpus or gpus * nnodes < tp * pp):
         raise UserError(
             f"This job needs {max(tp * pp, nproc * nnodes)} GPUs, but has {gpus * nnodes}. "
-            "Lower --tp, --pp or --nproc-per-node, or use --device cpu."
+            "Lower --tp, --pp or --nproc-per-node, add --share-gpu, or use --device cpu."
         )
     if nproc * nnodes % (tp * pp):
         raise UserError(

@@ -1,7 +1,7 @@
 """Every setting, with its one default and its line of help. Flags are made from these."""
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from pydantic import (
     BaseModel,
@@ -13,6 +13,7 @@ from pydantic import (
     PositiveInt,
     field_validator,
 )
+from pydantic.fields import FieldInfo
 
 DEFAULT_REDIS_PORT = 6379
 
@@ -37,6 +38,8 @@ class Settings(_Section):
     """Pipeline-parallel size. Default: 2 for the bundled trainer, else the script's own."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """What to train on."""
+    share_gpu: bool = False
+    """Allow more ranks than GPUs, for trials. Timings then say nothing about the hardware."""
     probe: int = Field(default=1, ge=0, le=1)
     """1 records communication calls, through the preloaded NCCL probe or around Gloo."""
     device_timing: bool = False
@@ -61,6 +64,8 @@ class Settings(_Section):
     """Ranks on this node. Default: the GPU count, else the fewest that fit tp x pp."""
     redis_port: int = Field(default=DEFAULT_REDIS_PORT, ge=1, le=65535)
     """The control plane's port on node 0."""
+    redis_auth: bool = False
+    """Require the password on loopback too, for a node that other users share."""
     no_redis_auth: bool = False
     """Run Redis without a password although other hosts can reach it."""
     master_port: str | None = None
@@ -68,9 +73,9 @@ class Settings(_Section):
     max_restarts: NonNegativeInt | None = None
     """Unplanned restarts in a row without progress. Default: 3; 0 if not known to resume."""
     hang_timeout: PositiveFloat | None = None
-    """Seconds without progress in a step before a restart. Default: learned from the run."""
+    """Seconds a step may stall before a restart. Default: learned; warns first, kills later."""
     phase_timeout: PositiveFloat | None = None
-    """The same for start-up, evaluation and saves. Default: learned; 30 minutes at first."""
+    """The same for start-up, evaluation and saves. Default: likewise; 30 minutes at first."""
     grace: PositiveFloat = 120
     """Seconds allowed for a last save after a signal."""
     node_timeout: float = Field(default=10, ge=3)
@@ -114,6 +119,10 @@ class Settings(_Section):
         return text
 
 
+def types_of(field: FieldInfo) -> tuple[Any, ...]:
+    return get_args(field.annotation) or (field.annotation,)
+
+
 def port_range(text: str) -> range:
     first, _, last = text.partition("-")
     last = last or first
@@ -125,8 +134,8 @@ def port_range(text: str) -> range:
 class TrainerSettings(_Section):
     """The bundled trainer's settings. The defaults are the GPU preset."""
 
-    preset: Literal["gpu", "cpu", "paced"] = "gpu"
-    """The defaults for the settings below. Default: gpu with GPUs, else cpu."""
+    preset: Literal["gpu", "small", "cpu", "paced"] = "gpu"
+    """The defaults for the rest. Default: gpu with GPUs, small on shared ones, else cpu."""
     iter: PositiveInt = 10_000
     """Training steps."""
     layers: PositiveInt = 64
@@ -212,6 +221,19 @@ _CPU_PRESET = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "gpu": {},
+    # Seven million parameters, so that each rank needs little more than its CUDA context.
+    "small": _CPU_PRESET
+    | {
+        "iter": 1000,
+        "hsize": 256,
+        "vocab_size": 2048,
+        "micro_batch_size": 8,
+        "lr": 1e-3,
+        "min_lr": 1e-4,
+        "precision": "fp16",
+        "save_interval": 200,
+        "eval_interval": 200,
+    },
     "cpu": _CPU_PRESET,
     "paced": _CPU_PRESET
     | {

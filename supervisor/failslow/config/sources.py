@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 import yaml
 from pydantic import BaseModel, ValidationError
 
-from failslow.config.settings import Settings, TrainerSettings
+from failslow.config import yaml_file
+from failslow.config.settings import Settings, TrainerSettings, types_of
 from failslow.errors import UserError
 
-NAMES = (*Settings.model_fields, *TrainerSettings.model_fields)
+_FIELDS = Settings.model_fields | TrainerSettings.model_fields
+NAMES = tuple(_FIELDS)
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -22,35 +24,45 @@ def flag(name: str) -> str:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(path.read_bytes())
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check --config.") from error
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is not valid YAML. Fix this:\n{error}") from error
-    if content is None:
-        return {}
-    if not isinstance(content, dict):
-        raise UserError(f"{path} must hold lines of the form `name: value`, such as `tp: 2`.")
-    if content.pop("format", 1) != 1:
-        raise UserError(f"{path} has a `format` other than 1. Upgrade failslow to read it.")
-    values = {}
-    for key, value in content.items():
-        name = str(key).lower().replace("-", "_")
-        if name not in NAMES:
-            close = difflib.get_close_matches(name, NAMES, n=1)
-            hint = f"Did you mean {close[0]}?" if close else "See failslow-run --help."
-            raise UserError(f"{path} has an unknown setting, {key}. {hint}")
-        if value is not None:
-            values[name] = value
+        root = yaml_file.read_root(path)
+        if root is None or yaml_file.is_null(root):
+            return {}
+        nodes = yaml_file.entries(path, root, lambda key: key.lower().replace("-", "_"))
+        version = nodes.pop("format", None)
+        if version and yaml_file.as_yaml_reads_it(path, "format", version) not in (1, "1"):
+            raise UserError(f"{path} has a `format` other than 1. Upgrade failslow to read it.")
+        values = {name: _read_setting(path, name, node) for name, node in nodes.items()}
+    except RecursionError as error:
+        raise UserError(f"{path} is nested too deeply. Write `name: value` lines.") from error
     # YAML reads a bare `off` as false.
     if values.get("mitigate") is False:
         values["mitigate"] = "off"
-    if isinstance(values.get("env"), dict):
-        values["env"] = {
-            str(name): str(value).lower() if isinstance(value, bool) else value
-            for name, value in values["env"].items()
-        }
-    return values
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _read_setting(path: Path, name: str, node: yaml.Node) -> Any:
+    if name not in NAMES:
+        close = difflib.get_close_matches(name, NAMES, n=1)
+        hint = f"Did you mean {close[0]}?" if close else "See failslow-run --help."
+        raise UserError(f"{path} has an unknown setting, {name}. {hint}")
+    if yaml_file.is_null(node):
+        return None
+    if name == "env":
+        return _read_variables(path, node)
+    is_text = {str, Path}.intersection(types_of(_FIELDS[name]))
+    return (yaml_file.as_typed if is_text else yaml_file.as_yaml_reads_it)(path, name, node)
+
+
+def _read_variables(path: Path, node: yaml.Node) -> dict[str, str]:
+    variables = {}
+    for name, value in yaml_file.entries(path, node, str).items():
+        variables[name] = yaml_file.as_typed(path, name, value)
+        if not name or "=" in name or "\0" in name + variables[name]:
+            raise UserError(
+                f"Line {yaml_file.line_of(value)} of {path} cannot be an environment variable. "
+                "Write it as `NAME: value`."
+            )
+    return variables
 
 
 def read_environment(environ: Mapping[str, str]) -> dict[str, str]:

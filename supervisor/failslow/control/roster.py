@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 from failslow.config.job import Job
+from failslow.config.redaction import argument_differences
 from failslow.protocol import HEARTBEAT_SECONDS, NodeStatus
 
 _FORGET_SECONDS = 600
+_MAX_ARGUMENTS_NAMED = 10
 
 
 @dataclass
@@ -13,12 +15,17 @@ class _Agent:
     status: NodeStatus
     first_heard: float
     last_heard: float
+    arguments_compared: bool = False
+
+
+def _name(status: NodeStatus) -> str:
+    return f"{'A spare' if status.node is None else f'Node {status.node}'} ({status.host})"
 
 
 class Roster:
     def __init__(self, job: Job, host_agent: str, members: tuple[str, ...], now: float) -> None:
         self._job, self._host_agent = job, host_agent
-        self._fingerprint = job.fingerprint()
+        self._fingerprint, self._arguments = job.fingerprint(), job.comparable_arguments()
         self._agents: dict[str, _Agent] = {}
         self._outsiders: set[str] = set()
         self._counting_from = now
@@ -36,6 +43,9 @@ class Roster:
         agent.status, agent.last_heard = status, now
         if status.agent not in self._member_ids and status.agent != self._host_agent:
             self._outsiders.add(status.agent)
+        if status.arguments is not None and not agent.arguments_compared:
+            agent.arguments_compared = True
+            self._compare_arguments(status)
 
     def excuse_silence(self, now: float) -> None:
         """Nobody could be heard until now, because Redis or the controller was away."""
@@ -135,9 +145,19 @@ class Roster:
         advice = "Run the same command on every node"
         return f"has other settings: {'; '.join(different)}. {advice}" if different else None
 
+    def _compare_arguments(self, status: NodeStatus) -> None:
+        """Only a warning, as paths and the like may differ on purpose."""
+        different = argument_differences(self._arguments, status.arguments or ())
+        if different and not self._difference(status):
+            if more := different[_MAX_ARGUMENTS_NAMED:]:
+                different[_MAX_ARGUMENTS_NAMED:] = [f"and {len(more)} more"]
+            self.warnings.append(
+                f"{_name(status)} gives its script other arguments: {'; '.join(different)}. "
+                "Unless that is meant, run the same command on every node"
+            )
+
     def _turn_away(self, status: NodeStatus, why: str) -> None:
-        name = "A spare" if status.node is None else f"Node {status.node}"
-        self.conflicts.append(f"{name} ({status.host}) {why}")
+        self.conflicts.append(f"{_name(status)} {why}")
         self.dismissed[status.agent] = (2, self.conflicts[-1])
 
     def _seat(self, node: int, agent: str, farewell: tuple[int, str]) -> None:

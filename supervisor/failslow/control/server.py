@@ -86,7 +86,8 @@ def plan_server(job: Job, claim: Callable[[int], bool], ipv6: bool) -> RedisServ
         )
     if is_loopback(job.master_addr):
         address = "127.0.0.1" if job.master_addr == "localhost" else job.master_addr
-        password = None if settings.no_redis_auth else os.environ.get(PASSWORD_VARIABLE) or None
+        wanted = settings.redis_auth or os.environ.get(PASSWORD_VARIABLE)
+        password = ensure_password() if wanted and not settings.no_redis_auth else None
         return RedisServer(program, version, (address,), port, password)
     if settings.no_redis_auth:
         log.warning("Redis has no password: anyone who can reach this node can steer the job")

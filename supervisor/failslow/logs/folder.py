@@ -11,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from failslow import __version__
+from failslow.config import redaction
 from failslow.config.job import Job
 from failslow.storage.files import write_atomically
 
 FORMAT = 1
-HIDDEN = "(hidden)"
-_SECRET = re.compile(r"passw|secret|credential|(token|key|auth)(?![a-z])", re.I)
+# Programs import these from here.
+HIDDEN = redaction.HIDDEN
+without_secrets = redaction.without_secrets
+arguments_without_secrets = redaction.arguments_without_secrets
 
 
 def timestamp(seconds: float) -> str:
@@ -36,28 +39,14 @@ def node_folder(logdir: Path, run_name: str, node: int) -> Path:
     return logdir / f"log_{re.sub(r'[^0-9_]', '', run_name)}_rank{node}"
 
 
-def without_secrets(variables: dict[str, str]) -> dict[str, str]:
-    return {name: HIDDEN if _SECRET.search(name) else value for name, value in variables.items()}
-
-
-def arguments_without_secrets(words: tuple[str, ...]) -> list[str]:
-    shown = list(words)
-    for index, word in enumerate(words):
-        option, joined, _ = word.partition("=")
-        if option.startswith("--") and _SECRET.search(option):
-            if joined:
-                shown[index] = f"{option}={HIDDEN}"
-            elif index + 1 < len(words) and not words[index + 1].startswith("--"):
-                shown[index + 1] = HIDDEN
-    return shown
-
-
 def describe(job: Job) -> dict[str, Any]:
     """The resolved settings, fit to be shown."""
-    description = job.model_dump(mode="json", exclude={"notes"})
-    description["settings"]["env"] = without_secrets(job.settings.env)
-    description["script"] = arguments_without_secrets(job.script)
-    return description
+    return job.model_dump(mode="json", exclude={"notes"}) | {
+        "settings": redaction.settings_without_secrets(job.settings),
+        "trainer": job.trainer and redaction.settings_without_secrets(job.trainer),
+        "script": redaction.script_without_secrets(job.script),
+        "ckpt_dir": redaction.location_without_secrets(str(job.ckpt_dir)),
+    }
 
 
 def create(job: Job, run_name: str, node: int, redis_port: int) -> Path:

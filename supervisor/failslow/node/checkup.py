@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.util
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -13,11 +14,16 @@ from typing import Literal
 from failslow.config.settings import Settings
 from failslow.control.server import find_redis
 from failslow.errors import UserError
+from failslow.node.environment import listable
 from failslow.node.sensors import Sensors, visible_gpus
 from failslow.probe.library import probe_path
 
 State = Literal["ok", "warning", "failed"]
 
+CPU_TORCH = (
+    "This PyTorch is a CPU build, so it cannot use the GPUs. "
+    "Install a CUDA build, or use --device cpu."
+)
 _ENOUGH_SHARED_MEMORY = 1 << 30
 _OLDEST_NCCL, _FIRST_NCCL_WITH_DEVICE_TIMES = 21800, 22700
 # NVML's hardware slowdown, software and hardware thermal slowdown, and power brake.
@@ -37,18 +43,31 @@ class Check:
 
 
 def run_checks() -> list[Check]:
-    gpus = visible_gpus(os.environ)
+    try:
+        gpus = visible_gpus(os.environ)
+        gpu_result = _gpus(gpus)
+    except UserError as error:
+        gpus, gpu_result = [], ("failed", str(error))
     results = {
         "probe": _probe(),
         "nccl": _nccl(bool(gpus)),
         "redis": _redis(),
         "shared memory": _shared_memory(),
-        "gpus": _gpus(gpus),
+        "gpus": gpu_result,
         "apex": _apex(),
-        "torch": _package("torch"),
+        "torch": ("failed", CPU_TORCH) if gpus and torch_lacks_cuda() else _package("torch"),
         "megatron-core": _package("megatron-core"),
+        "triton": _triton(),
     }
     return [Check(name, *result) for name, result in results.items()]
+
+
+def torch_lacks_cuda() -> bool:
+    """Read from its version file, as the supervisor never imports torch."""
+    spec = importlib.util.find_spec("torch")
+    if not spec or not spec.origin:
+        return False
+    return not runpy.run_path(str(Path(spec.origin).with_name("version.py"))).get("cuda")
 
 
 def _python(code: str, *arguments: str, **env: str) -> subprocess.CompletedProcess[str]:
@@ -59,7 +78,7 @@ def _python(code: str, *arguments: str, **env: str) -> subprocess.CompletedProce
 def _probe() -> tuple[State, str]:
     if not (path := probe_path()):
         return "failed", "libncclprobe.so was not built. Install g++ and reinstall failslow"
-    loaded = _python("import ctypes; ctypes.CDLL(None).ncclAllReduce", LD_PRELOAD=str(path))
+    loaded = _python("import ctypes; ctypes.CDLL(None).ncclAllReduce", LD_PRELOAD=listable(path))
     if loaded.returncode or loaded.stderr:
         return "failed", f"{path} cannot be preloaded: {loaded.stderr.strip()[:200]}"
     return "ok", str(path)
@@ -117,6 +136,12 @@ def _apex() -> tuple[State, str]:
     if any(Path(folder, "optimizers").is_dir() for folder in spec.submodule_search_locations or ()):
         return "ok", "NVIDIA's Apex"
     return "failed", "the installed apex is an unrelated web toolkit. Run: pip uninstall apex"
+
+
+def _triton() -> tuple[State, str]:
+    if importlib.util.find_spec("triton"):
+        return "ok", "installed"
+    return "warning", "not installed. If your Megatron imports it, run: pip install triton"
 
 
 def _package(name: str) -> tuple[State, str]:

@@ -1,6 +1,7 @@
 """The command lines and environment variables that workers start with."""
 
 import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 import yaml
 
 import megatron_patches
+from failslow.config.cluster import is_loopback
 from failslow.config.job import Job
 from failslow.control.access import PASSWORD_VARIABLE
 from failslow.node.network import interface_towards
@@ -36,14 +38,32 @@ def base_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
     if job.kind == "script" and job.device == "cpu":
         # Without it, each rank of an Accelerator would train a model of its own.
         env.setdefault("ACCELERATE_USE_CPU", "true")
-    if job.settings.probe and (probe := probe_path()):
-        env["LD_PRELOAD"] = ":".join(filter(None, [str(probe), env.get("LD_PRELOAD")]))
+    if job.shared_gpus:
+        # Ranks on one GPU can reach each other only through sockets.
+        env.setdefault("NCCL_IB_DISABLE", "1")
+        env.setdefault("NCCL_NVLS_ENABLE", "0")
+        if job.nnodes == 1 or is_loopback(job.master_addr):
+            env.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if job.settings.probe and (path := probe_path()):
+        probe = listable(path)
+        env["LD_PRELOAD"] = ":".join(filter(None, [probe, env.get("LD_PRELOAD")]))
         if job.settings.device_timing:
-            env.setdefault("NCCL_PROFILER_PLUGIN", str(probe))
+            env.setdefault("NCCL_PROFILER_PLUGIN", probe)
     if not is_preloaded(job):
-        paths = [str(_BOOTSTRAP_FOLDER), env.get("PYTHONPATH")]
+        paths = [listable(_BOOTSTRAP_FOLDER), env.get("PYTHONPATH")]
         env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return env
+
+
+def listable(path: Path) -> str:
+    """A name that LD_PRELOAD and PYTHONPATH, which have no quoting, take as one entry.
+
+    It holds for as long as this process lives.
+    """
+    if not re.search(r"[\s:$]", str(path)):
+        return str(path)
+    folder = os.open(path.parent, os.O_PATH)
+    return f"/proc/{os.readlink('/proc/self')}/fd/{folder}/{path.name}"
 
 
 def is_preloaded(job: Job) -> bool:
@@ -61,7 +81,7 @@ def generation_variables(launch: Launch, log_folder: Path) -> dict[str, str]:
 
 
 def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict[str, str]:
-    """The variables that torchrun gives a rank."""
+    """The variables that torchrun gives a rank, and those that let it share a GPU."""
     rank = launch.plan.rank_in(node * job.nproc_per_node + local_rank)
     values = {
         "RANK": rank,
@@ -79,6 +99,11 @@ def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict
         "TORCHELASTIC_RUN_ID": "failslow",
         "TORCHELASTIC_RESTART_COUNT": launch.generation - 1,
     }
+    if job.shared_gpus:
+        # Scripts take LOCAL_RANK for their GPU's index.
+        values["LOCAL_RANK"] = local_rank % job.shared_gpus
+        # NCCL refuses two ranks on one GPU only if it takes them to be on one host.
+        values["NCCL_HOSTID"] = f"failslow-{node}-{local_rank}"
     return {name: str(value) for name, value in values.items()}
 
 

@@ -1,29 +1,80 @@
 """The host's load, and each GPU's clock, temperature and throttle reasons."""
 
 import contextlib
+import itertools
+import re
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import psutil
 import pynvml as nvml
 
+from failslow.errors import UserError
+
 _PERIOD_SECONDS = 2.0
+_DRIVER_DEVICE = Path("/dev/nvidiactl")
+# How people and Slurm say "no more GPUs".
+_END_OF_LIST = re.compile(r"|-\d+|NoDevFiles")
 
 
 def visible_gpus(environ: Mapping[str, str]) -> list[Any]:
-    """NVML handles in the order of local ranks. NVML, unlike CUDA, is safe across a fork."""
-    handles: list[Any] = []
-    # CUDA, too, stops at the first entry that names no device.
-    with contextlib.suppress(nvml.NVMLError):
+    """NVML handles in CUDA's order. NVML, unlike CUDA, is safe across a fork.
+
+    Raises UserError where a fault would otherwise pass for fewer GPUs, or for none.
+    """
+    listed = environ.get("CUDA_VISIBLE_DEVICES")
+    entries = map(str.strip, (listed or "").split(","))
+    names = list(itertools.takewhile(lambda name: not _END_OF_LIST.fullmatch(name), entries))
+    if listed is not None and not names:
+        return []
+    try:
         nvml.nvmlInit()
-        listed = environ.get("CUDA_VISIBLE_DEVICES")
-        everything = map(str, range(nvml.nvmlDeviceGetCount()))
-        for name in everything if listed is None else map(str.strip, listed.split(",")):
-            by_index = name.isdecimal()
-            find = nvml.nvmlDeviceGetHandleByIndex if by_index else nvml.nvmlDeviceGetHandleByUUID
-            handles.append(find(int(name) if by_index else name))
+        count = nvml.nvmlDeviceGetCount()
+    except nvml.NVMLError as error:
+        if error.value == nvml.NVML_ERROR_LIBRARY_NOT_FOUND and not _DRIVER_DEVICE.exists():
+            return []
+        raise _unusable("the GPUs", error) from error
+    handles = [_find_gpu(name, count) for name in names or map(str, range(count))]
+    if len({bytes(handle) for handle in handles}) < len(handles):
+        raise UserError(
+            f"CUDA_VISIBLE_DEVICES={listed} names a GPU twice, which CUDA refuses. "
+            "Name each once; --share-gpu puts several ranks on it."
+        )
     return handles
+
+
+def _find_gpu(name: str, count: int) -> Any:
+    try:
+        if name.isdecimal():
+            found = [nvml.nvmlDeviceGetHandleByIndex(int(name))] if int(name) < count else []
+        else:
+            found = _find_by_uuid(name, count)
+    except nvml.NVMLError as error:
+        raise _unusable(f"GPU {name}", error) from error
+    if len(found) != 1:
+        raise UserError(
+            f"CUDA_VISIBLE_DEVICES names {name}, which matches {len(found) or 'none'} of the "
+            f"{count} GPU(s) that NVML finds. Compare it with `nvidia-smi -L`, or use --device cpu."
+        )
+    return found[0]
+
+
+def _find_by_uuid(name: str, count: int) -> list[Any]:
+    """CUDA takes the start of a UUID, and NVML only all of it."""
+    try:
+        return [nvml.nvmlDeviceGetHandleByUUID(name)]
+    except (nvml.NVMLError_NotFound, nvml.NVMLError_InvalidArgument):
+        handles = map(nvml.nvmlDeviceGetHandleByIndex, range(count))
+        return [handle for handle in handles if nvml.nvmlDeviceGetUUID(handle).startswith(name)]
+
+
+def _unusable(what: str, error: Exception) -> UserError:
+    return UserError(
+        f"NVML cannot reach {what}: {error}. Repair the driver or the GPU until `nvidia-smi` "
+        "works, choose other GPUs with CUDA_VISIBLE_DEVICES, or use --device cpu."
+    )
 
 
 class Sensors:
@@ -35,7 +86,7 @@ class Sensors:
         psutil.cpu_percent()
 
     def read(self, local_rank: int) -> dict[str, float]:
-        """By column of RANK_ROW."""
+        """By column of RANK_ROW. More ranks than GPUs take them in turn."""
         if time.monotonic() - self._read_at > _PERIOD_SECONDS:
             self._read_at = time.monotonic()
             self._host = {
@@ -43,7 +94,7 @@ class Sensors:
                 "host_memory_percent": psutil.virtual_memory().percent,
             }
             self._by_gpu = [_read_gpu(handle) for handle in self._gpus]
-        return self._host | (self._by_gpu[local_rank] if local_rank < len(self._by_gpu) else {})
+        return self._host | (self._by_gpu[local_rank % len(self._gpus)] if self._gpus else {})
 
 
 def _read_gpu(handle: Any) -> dict[str, float]:

@@ -19,7 +19,7 @@ from failslow.control.record import ControllerStart, RunState
 from failslow.control.server import RedisServer, plan_server
 from failslow.errors import UserError
 from failslow.logs import folder as log_folders
-from failslow.node import guardian, memory_folder
+from failslow.node import checkup, guardian, memory_folder
 from failslow.node.agent import Agent
 from failslow.node.environment import base_environment
 from failslow.node.loop import Loop
@@ -74,6 +74,8 @@ def supervise(job: Job) -> NoReturn:
 
 
 def _check_node(job: Job) -> None:
+    if job.device == "cuda" and job.kind != "script" and checkup.torch_lacks_cuda():
+        raise UserError(checkup.CPU_TORCH)
     require_writable(job.logdir, "--logdir")
     if job.trainer:
         CheckpointStore(job.ckpt_dir).check_model(job.trainer.model_identity())

@@ -8,10 +8,12 @@ export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 setup:
 	@scripts/setup.sh
 
-# With too few GPUs for four ranks, the job runs on the CPU.
-run: setup
-	@device=auto; $(BIN)/failslow-run --tp 2 --pp 2 --dry-run $(ARGS) >/dev/null 2>&1 || device=cpu; \
-	exec $(BIN)/failslow-run --tp 2 --pp 2 --device $$device --fresh-if-finished $(ARGS)
+# With fewer than four GPUs the ranks share them, and with none they run on the CPU.
+run:
+	@if $(PYTHON) scripts/cuda_torch.py >/dev/null; then mode=gpu-run bin=.venv-gpu/bin; \
+	else mode=run bin=$(BIN); fi; \
+	scripts/setup.sh $$mode && echo "Steer this job with $$bin/failslow" >&2 && \
+	exec $$bin/failslow-run --tp 2 --pp 2 --share-gpu --fresh-if-finished $(ARGS)
 
 demo: setup
 	$(BIN)/python -m benchmarks.demo
@@ -25,21 +27,21 @@ test: test-setup
 # A Megatron-LM checkout imports triton, which is kept out of the other tests' way.
 test-slow: test-setup
 	test -d .tools/triton || $(BIN)/pip install --quiet --target .tools/triton triton
-	PYTHONPATH=$(CURDIR)/.tools/triton $(BIN)/pytest -m slow $(ARGS)
+	PYTHONPATH="$(CURDIR)/.tools/triton" $(BIN)/pytest -m slow $(ARGS)
 
 test-compat: setup
 	scripts/compat-env.sh
-	.venv-compat/bin/python -m pytest -m compat tests/stock $(ARGS)
+	.venv-compat/bin/python -m pytest -m compat tests/stock tests/jobs/test_install.py $(ARGS)
 
 test-cuda-abi: test-setup
 	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda
 	.venv-cuda/bin/pip install --quiet torch==2.14.1 numpy
 	$(BIN)/pytest -m cuda_abi $(ARGS)
 
-# In the Python that has the machine's CUDA build of PyTorch, as NVIDIA's image does.
+# One GPU is enough. It uses the packages that PYTHON has, and downloads only what is missing.
 test-gpu:
 	@scripts/setup.sh gpu
-	.venv-gpu/bin/pytest -m gpu $$(grep -rl "mark.gpu" tests --include="test_*.py") $(ARGS)
+	.venv-gpu/bin/python -m pytest -m gpu $$(grep -rl "mark.gpu" tests --include="test_*.py") $(ARGS)
 
 lint: test-setup
 	$(BIN)/ruff check

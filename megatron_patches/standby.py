@@ -3,6 +3,7 @@
 The agent starts it as `python -m megatron_patches.standby SOCKET_FD DEVICE [SCRIPT...]`.
 """
 
+import contextlib
 import ctypes
 import gc
 import importlib
@@ -12,7 +13,7 @@ import runpy
 import socket
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 from failslow import linux, signals
@@ -30,6 +31,17 @@ def cuda_driver_initialised() -> bool:
         return False
     context = ctypes.c_void_p()
     return driver.cuCtxGetCurrent(ctypes.byref(context)) != _CUDA_ERROR_NOT_INITIALIZED
+
+
+@contextlib.contextmanager
+def _explaining_triton() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if error.name == "triton":
+            fix = "This Megatron imports Triton, even on a CPU. Run: pip install triton"
+            raise UserError(fix) from None
+        raise
 
 
 def _preload(device: str, script: Sequence[str]) -> Callable[[], object]:
@@ -66,7 +78,8 @@ def _work(run: Callable[[], object], environment: dict[str, str], output: int) -
     linux.set_process_name(f"failslow-rank{environment['RANK']}")
     channel = get_channel()
     try:
-        run()
+        with _explaining_triton():
+            run()
     except Exception as error:
         if isinstance(error, UserError | StateError):
             print(error, file=sys.stderr)
@@ -99,7 +112,11 @@ def main() -> None:
     linux.die_with_parent(agent)
     # A trainer sets its own handlers later.
     signals.outlive(signals.WORKER_STOP_SIGNALS)
-    run = _preload(sys.argv[2], sys.argv[3:])
+    try:
+        with _explaining_triton():
+            run = _preload(sys.argv[2], sys.argv[3:])
+    except UserError as error:
+        sys.exit(f"Error: {error}")
     # Spares every worker from collecting, and so copying, the imported objects.
     gc.freeze()
     line.send(json.dumps({"forkable": not cuda_driver_initialised()}).encode())

@@ -27,5 +27,5 @@ if [[ ! -f $target/created ]]; then
 fi
 
 "$target/bin/python" -m pip install --quiet --upgrade \
-    megatron-core pytest pytest-timeout hypothesis --editable .
+    megatron-core pytest pytest-timeout hypothesis --editable '.[cpu]'
 echo "$wanted" >"$stamp"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Install what is missing. With `test`, also what only the tests need. With `gpu`, make
-# .venv-gpu on top of the system's own PyTorch, in place of the pinned .venv.
+# Install what is missing into the pinned .venv. With `test`, also what only the tests need.
+# With `gpu-run`, or `gpu` for the tests, make .venv-gpu on top of the machine's own packages.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 python=${PYTHON:-python3}
@@ -41,12 +41,12 @@ need() {
 need redis-server redis-server redis-server || fail "install redis-server from apt or conda-forge"
 need g++ g++ || fail "install g++, which builds the NCCL probe"
 
-mode=${1:-run} venv=.venv options=() packages=(--requirement requirements-dev.txt)
-if [ "$mode" != run ]; then
+mode=${1:-run} venv=.venv packages=(--requirement requirements-dev.txt)
+if [ "$mode" = test ] || [ "$mode" = gpu ]; then
   need cmake cmake cmake || fail "install cmake"
-  need git git git || fail "install git"
 fi
 if [ "$mode" = test ]; then
+  need git git git || fail "install git"
   packages+=(--requirement requirements-test.txt)
   # The tests that need one of these say so when they skip.
   need ip iproute2 || true
@@ -54,8 +54,8 @@ if [ "$mode" = test ]; then
   need promtool prometheus prometheus || true
   # Ubuntu's chromium is only a stub for a snap.
   if grep -qs '^ID=debian' /etc/os-release; then need chromium chromium || true; fi
-elif [ "$mode" = gpu ]; then
-  venv=.venv-gpu options=(--system-site-packages) packages=(pytest pytest-timeout)
+elif [ "$mode" != run ]; then
+  venv=.venv-gpu packages=()
 fi
 
 wanted=$({
@@ -64,12 +64,54 @@ wanted=$({
 } | sha256sum)
 [ "$(cat "$venv/.installed-$mode" 2>/dev/null)" = "$wanted" ] && exit 0
 
-echo "setup: installing failslow and its packages in $venv"
-if [ ! -x "$venv/bin/pip" ]; then
-  "$python" -c 'import ensurepip' 2>/dev/null ||
+has() {
+  "$1" -c 'import importlib.util, sys; sys.exit(not importlib.util.find_spec(sys.argv[1]))' "$2"
+}
+
+make_venv() {
+  has "$python" ensurepip ||
     apt_install "$("$python" -c 'import sys; print("python3.%d-venv" % sys.version_info[1])')" ||
     fail "install Python's venv module"
-  "$python" -m venv "${options[@]}" "$venv"
+  "$python" -m venv "$venv"
+}
+
+# --system-site-packages would miss those of an environment that $python itself belongs to.
+borrow_packages() {
+  if has "$python" pip; then "$python" -m venv --without-pip "$venv"; else make_venv; fi
+  "$python" - >"$("$venv/bin/python" -c 'import site; print(site.getsitepackages()[0])')/machine.pth" <<'END'
+import os, site
+# This tree comes before any copy of failslow that the machine has.
+print(os.path.abspath("supervisor"), os.getcwd(), sep="\n")
+for folder in [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages():
+    print(f"import site; site.addsitedir({folder!r})")
+END
+}
+
+computes_on_gpu() {
+  "$venv/bin/python" -c 'import torch; (torch.ones(1, device="cuda") + 1).item()'
+}
+
+pip_install() {
+  "$venv/bin/python" -m pip install --quiet "$@"
+}
+
+echo "setup: installing failslow and its packages in $venv"
+if [ "$venv" = .venv ]; then
+  [ -x "$venv/bin/pip" ] || make_venv
+  pip_install "${packages[@]}" --editable .
+  echo "$wanted" >"$venv/.installed-run"
+else
+  borrow_packages
+  if torch=$("$python" scripts/cuda_torch.py) && ! computes_on_gpu 2>/dev/null; then
+    echo "setup: installing $torch, as no PyTorch here can use the GPU"
+    pip_install "$torch"
+    computes_on_gpu ||
+      fail "$torch cannot use this GPU. Delete $venv, install a PyTorch that can, and try again"
+  fi
+  has "$venv/bin/python" megatron || packages+=("$(grep ^megatron-core requirements-dev.txt)")
+  [ "$mode" = gpu-run ] || has "$venv/bin/python" pytest || packages+=(pytest pytest-timeout)
+  # The network is used only if something is missing.
+  pip_install --no-index --no-build-isolation "${packages[@]}" --editable . >/dev/null 2>&1 ||
+    pip_install "${packages[@]}" --editable .
 fi
-"$venv/bin/pip" install --quiet "${packages[@]}" --editable .
-echo "$wanted" | tee "$venv/.installed-run" >"$venv/.installed-$mode"
+echo "$wanted" >"$venv/.installed-$mode"

@@ -1,6 +1,8 @@
 import contextlib
 import json
+import re
 import shutil
+import string
 import subprocess
 import sys
 import zipfile
@@ -19,6 +21,20 @@ SERVICES = yaml.safe_load(COMPOSE.read_text())["services"]
 def test_compose_allows_more_time_than_the_grace():
     for service in SERVICES.values():
         assert int(service["stop_grace_period"].removesuffix("s")) > Settings().grace
+
+
+@pytest.mark.parametrize(
+    ("release", "image"), [(None, "25.11"), ("0.17.1", "26.02"), ("0.19.2", "26.06")]
+)
+def test_the_base_image_goes_with_the_megatron_release(release, image):
+    text = (ROOT / "docker/Dockerfile").read_text()
+    values = dict(re.findall(r"^ARG (\w+)=(\S+)", text, re.M))
+    values["MEGATRON_CORE"] = release or values["MEGATRON_CORE"]
+    last = re.findall(r"^FROM (\S+)", text, re.M)[-1]
+    for _ in values:
+        last = string.Template(last).substitute(values)
+    stages = {name: base for base, name in re.findall(r"^FROM (\S+) AS (\S+)", text, re.M)}
+    assert stages.get(last, last) == f"nvcr.io/nvidia/pytorch:{image}-py3"
 
 
 @pytest.mark.slow

@@ -1,24 +1,40 @@
-/* Two GPUs, the second of them hot and throttled, on a driver too old for "event reasons". */
+/* Two GPUs, the second of them hot and throttled, on a driver too old for "event reasons".
+   DOUBLE_GPUS changes their number, DOUBLE_LOST_GPU takes one off the bus, and DOUBLE_INIT_ERROR
+   is what starting NVML returns. */
 #include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
-enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_FOUND = 6 };
+enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_FOUND = 6, GPU_IS_LOST = 15 };
 
-int nvmlInitWithFlags(unsigned flags) { return flags ? INVALID_ARGUMENT : SUCCESS; }
+static unsigned setting(const char *name, unsigned otherwise) {
+  return getenv(name) ? (unsigned)atoi(getenv(name)) : otherwise;
+}
+
+int nvmlInitWithFlags(unsigned flags) {
+  return flags ? INVALID_ARGUMENT : setting("DOUBLE_INIT_ERROR", SUCCESS);
+}
 
 int nvmlDeviceGetCount_v2(unsigned *count) {
-  *count = 2;
+  *count = setting("DOUBLE_GPUS", 2);
   return SUCCESS;
 }
 
 int nvmlDeviceGetHandleByIndex_v2(unsigned index, uintptr_t *device) {
   *device = index + 1;
-  return index < 2 ? SUCCESS : INVALID_ARGUMENT;
+  if (index == setting("DOUBLE_LOST_GPU", -1)) return GPU_IS_LOST;
+  return index < setting("DOUBLE_GPUS", 2) ? SUCCESS : INVALID_ARGUMENT;
 }
 
 int nvmlDeviceGetHandleByUUID(const char *uuid, uintptr_t *device) {
   *device = 2;
   return strcmp(uuid, "GPU-hot") ? NOT_FOUND : SUCCESS;
+}
+
+int nvmlDeviceGetUUID(uintptr_t device, char *uuid, unsigned length) {
+  snprintf(uuid, length, device == 2 ? "GPU-hot" : "GPU-cool%u", (unsigned)device - 1);
+  return SUCCESS;
 }
 
 int nvmlDeviceGetClockInfo(uintptr_t device, int type, unsigned *megahertz) {

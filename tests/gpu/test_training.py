@@ -26,12 +26,14 @@ WITHOUT_APEX_OR_TRANSFORMER_ENGINE = (
 def bundled(machine, tp, pp, precision, dp=1):
     # Ranks that share a GPU wait for their turn in every collective, so they get few of those.
     # One rank gets long steps, or it would make thousands, over which the kernels' noise adds up.
-    batch = 64 if machine.on_gpu and tp * pp * dp == 1 else 4
+    batch = 256 if machine.on_gpu and tp * pp * dp == 1 else 16
     if precision == "fp16" and not machine.on_gpu:
         precision = "fp32"
     return (
         *(*TINY, "--preset", "cpu", "--pace-ms", 0 if machine.on_gpu else 10),
-        *("--hsize", 128, "--seq-length", 32, "--lr", 1e-3, "--global-batch-size", batch),
+        # Over a thousand tokens, bf16's rounding averages out well below the tolerance.
+        *("--seq-length", 64, "--micro-batch-size", 8, "--global-batch-size", batch),
+        *("--hsize", 64, "--lr", 3e-4, "--min-lr", 0),
         *("--tp", tp, "--pp", pp, "--nproc-per-node", tp * pp * dp, "--precision", precision),
     )
 
@@ -167,8 +169,8 @@ def test_trial(machine, running, trial):
 
 def test_a_slowed_rank_is_named(machine):
     """It depends on timings, so it comes last and runs alone."""
-    larger = ("--hsize", 512, "--heads", 8, "--seq-length", 128) if machine.on_gpu else ()
-    arguments = (*bundled(machine, 1, 1, "fp16", dp=2), *larger, "--global-batch-size", 8)
+    larger = ("--hsize", 512, "--heads", 8, "--vocab-size", 4096) if machine.on_gpu else ()
+    arguments = (*bundled(machine, 1, 1, "fp16", dp=2), *larger, "--global-batch-size", 32)
     job = machine.start(*arguments, "--allow-inject")
     job.wait_running(step=200 if machine.on_gpu else 40)
     job.must("inject", "--rank", 1, "--factor", 3, "--seconds", 0)

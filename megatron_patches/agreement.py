@@ -1,11 +1,15 @@
 """Let all ranks act at the same step, whenever their agents' messages arrive."""
 
+import contextlib
+import datetime
 from collections.abc import Callable, Sequence
 
 import torch
 import torch.distributed as dist
 
 from megatron_patches import gloo_probe
+
+_LEAVING_PATIENCE = datetime.timedelta(minutes=5)
 
 
 def exchange_device() -> torch.device:
@@ -54,3 +58,24 @@ class Ballot:
 def on_any_rank(condition: bool) -> bool:
     """Waits for all ranks, so it is also a barrier."""
     return bool(Ballot([condition]).read()[0])
+
+
+def wait_until_all_are_through() -> None:
+    """Call before a rank exits, after its last collective.
+
+    A finished NCCL kernel does not show that the proxy thread has sent the data, so a rank that
+    left now could strand its peers. They meet in the rendezvous store, which is plain TCP.
+    """
+    if not dist.is_initialized():
+        return
+    if exchange_device().type == "cuda":
+        torch.cuda.synchronize()
+    store, size = dist.distributed_c10d._get_default_store(), dist.get_world_size()
+    # A peer or the store may have died, and then the supervisor deals with the rest.
+    with contextlib.suppress(dist.DistError):
+        # Rank 0 hosts the store, so it stays until all have heard that all are through.
+        for round_name, waits in (("through", True), ("heard", dist.get_rank() == 0)):
+            if store.add(f"failslow/{round_name}", 1) == size:
+                store.set(f"failslow/all-{round_name}", "")
+            if waits:
+                store.wait([f"failslow/all-{round_name}"], _LEAVING_PATIENCE)

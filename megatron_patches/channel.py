@@ -27,6 +27,10 @@ class StateError(Exception):
     """The state to resume from is damaged or incomplete."""
 
 
+class StorageError(StateError):
+    """The state to resume from could not be read, and may well be whole."""
+
+
 class Channel:
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
@@ -67,7 +71,9 @@ class Channel:
         text = str(error).strip()
         summary = f"{type(error).__name__}: {text}"
         crash = functools.partial(Crash, time=time.time())
-        if isinstance(error, UserError | StateError):
+        if isinstance(error, StorageError):
+            self.send_last(crash(summary=text, cause="storage"))
+        elif isinstance(error, UserError | StateError):
             crash = functools.partial(crash, summary=text)
             self.send_last(crash(cause="input" if isinstance(error, UserError) else "state"))
         elif isinstance(error, MemoryError) or "out of memory" in text.lower():

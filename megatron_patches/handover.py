@@ -6,7 +6,6 @@ there, and gets the rest from a rank on the node that has it, over the job's own
 
 import io
 import json
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -15,9 +14,11 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
+from failslow.storage.files import write_atomically
+from failslow.worker_protocol import handover_mark
 from megatron_patches import gloo_probe
 from megatron_patches.agreement import exchange_device, on_any_rank, transfer
-from megatron_patches.channel import StateError
+from megatron_patches.channel import StateError, get_channel
 from megatron_patches.training_state import Piece, TrainingState
 
 # Bounds the memory that a transfer needs beside the state itself.
@@ -49,7 +50,7 @@ def _span_of(piece: Piece) -> _Span:
     return _Span(piece.name, start, start + piece.tensor.nbytes)
 
 
-def hand_over(folder: Path, state: TrainingState, progress: dict[str, Any]) -> bool:
+def hand_over(folder: Path, state: TrainingState, progress: dict[str, Any], step: int = 0) -> bool:
     """Leave this rank's state in `folder`. False on all ranks if any had no room.
 
     `progress` is the trainer's own small state: tensors and plain values.
@@ -68,13 +69,14 @@ def hand_over(folder: Path, state: TrainingState, progress: dict[str, Any]) -> b
                 for chunk in _as_bytes(piece.tensor.contiguous()).split(_CHUNK_BYTES):
                     file.write(chunk.cpu().numpy().data)
         (folder / f"{rank}.json").write_text(json.dumps(index))
+        write_atomically(handover_mark(folder, rank), str(step), durable=False)
         failed = False
     except OSError:
         failed = True
     if not on_any_rank(failed):
         return True
-    for ending in ("bin", "json"):
-        (folder / f"{rank}.{ending}").unlink(missing_ok=True)
+    for path in (handover_mark(folder, rank), folder / f"{rank}.json", folder / f"{rank}.bin"):
+        path.unlink(missing_ok=True)
     return False
 
 
@@ -161,7 +163,8 @@ def _exchange(shelf: _Shelf, missing: list[_Span]) -> Iterator[tuple[_Span, torc
     wishes: list[Any] = [None] * size
     dist.all_gather_object(wishes, missing)
     # A node's ranks see the same shelf, so they share out the receivers.
-    local_rank, local_size = int(os.environ["LOCAL_RANK"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    assignment = get_channel().assignment
+    local_rank, local_size = assignment.place_on_node(rank), assignment.job.nproc_per_node
     served = {
         receiver: [part for wish in wishes[receiver] for part in shelf.parts_of(wish)]
         for receiver in range(local_rank, size, local_size)

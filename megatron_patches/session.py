@@ -1,6 +1,7 @@
 """A rank's side of supervision: report each step, and follow what all ranks have agreed on."""
 
 import contextlib
+import math
 import os
 import signal
 import sys
@@ -8,16 +9,21 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
-from failslow.protocol import Directives, Facts, Notice, Phase, Stop, Stopped
+from failslow.protocol import Directives, Diverged, Facts, Notice, Phase, Stop, Stopped
 from failslow.signals import WORKER_STOP_SIGNALS
 from failslow.worker_protocol import PhaseChange, Ready, StepReport
 from megatron_patches import gloo_probe
-from megatron_patches.agreement import Ballot, on_any_rank
+from megatron_patches.agreement import Ballot, on_any_rank, wait_until_all_are_through
 from megatron_patches.channel import Channel
 from megatron_patches.drill import Drills
 from megatron_patches.hardware_test import run_test
 from megatron_patches.stopwatch import Stopwatch
 from megatron_patches.trace import Trace
+
+# Long enough for a refusal to reach the controller, and for it to take its order back.
+_SECONDS_AFTER_A_DECLINE = 2
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 300
+_HOLD_STILL_SECONDS = 60
 
 
 class Session:
@@ -28,6 +34,8 @@ class Session:
         self.assignment = assignment = channel.assignment
         self.stop = Stop.NO
         """How all ranks have agreed to stop, at this step."""
+        self.new_split = False
+        """The state of that stop will be loaded at another split of the layers."""
         self.save_due = False
         self.micro_batches = assignment.launch.plan.micro_batches
         """For each replica, in the coming step. Empty for the trainer's own even split."""
@@ -36,9 +44,11 @@ class Session:
         self.drills = Drills(assignment, channel.rank)
         self._trace = Trace(assignment, channel.rank)
         self._save_seconds = save_seconds
-        self._saved_at = time.monotonic()
+        self._next_save_at = time.monotonic() + (save_seconds or math.inf)
+        self._retry_seconds = 0.0
+        self._deaf_until = 0.0
         self._signalled = False
-        self._applied = Directives(serial=-1)
+        self._applied = Directives(serial=-1, save_id=assignment.directives.save_id)
         self._offered = assignment.directives
         self._ballot: Ballot | None = None
         self._routine = False
@@ -95,8 +105,6 @@ class Session:
         try:
             yield
         finally:
-            if phase == "save":
-                self._saved_at, self.save_due = time.monotonic(), False
             self.channel.send(PhaseChange(phase="step"))
             self._start_clock()
 
@@ -104,41 +112,75 @@ class Session:
         """Add to the job's event log, and show it to the operator."""
         self.channel.send(Notice(event=event, message=message, warning=warning, fields={**fields}))
 
+    def note_save(self, failed: bool, seconds: float) -> None:
+        """A save that failed is soon due again, unless trying takes long."""
+        self.save_due = False
+        wait = self._save_seconds or math.inf
+        if failed:
+            backed_off = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            self._retry_seconds = max(_FIRST_RETRY_SECONDS, backed_off)
+            wait = min(wait, max(self._retry_seconds, 10 * seconds))
+        else:
+            self._retry_seconds = 0
+        self._next_save_at = time.monotonic() + wait
+        # The ballot under way was cast before this save.
+        self._recast()
+
     def decline_stop(self, problem: str, step: int) -> None:
         """Train on. The ranks try again while the order to stop stands."""
-        self.stop, self._signalled = Stop.NO, False
+        self.stop, self.new_split, self._signalled = Stop.NO, False, False
+        self._deaf_until = time.monotonic() + _SECONDS_AFTER_A_DECLINE
+        self._recast()
         if self.channel.rank == 0:
             message = f"Step {step} could not be saved: {problem}"
             self.notice("stop_declined", message, warning=True, step=step)
 
     def report_stopped(self, stopped: Stopped) -> None:
-        """Tell the agent, once every rank has its state where `stopped` says."""
-        on_any_rank(False)
+        """Tell the agent that this rank's state is where `stopped` says, and wait for the rest."""
         sys.stdout.flush()
         sys.stderr.flush()
         self.channel.send_last(stopped)
+        if self._ballot:
+            self._ballot.read()
+        wait_until_all_are_through()
 
     def leave(self, stopped: Stopped) -> NoReturn:
         """Exit at once: tearing down the interpreter would lengthen a restart's pause."""
         self.report_stopped(stopped)
         os._exit(0)
 
+    def diverged(self, step: int, reason: str, local: bool) -> NoReturn:
+        """Hold still until killed. No save or hand-over can be completed without this rank."""
+        print(f"failslow: at step {step}, {reason}", file=sys.stderr, flush=True)
+        self.channel.send_last(
+            Diverged(rank=self.channel.rank, step=step, reason=reason, local=local)
+        )
+        if self.assignment.socket:
+            time.sleep(_HOLD_STILL_SECONDS)
+        os._exit(1)
+
     def _start_clock(self) -> None:
         self.stopwatch.resume()
         self._step_began_ns, self._routine = time.monotonic_ns(), False
 
     def _cast(self) -> None:
-        command = self.channel.command()
+        command, now = self.channel.command(), time.monotonic()
         self._offered = command.directives
-        overdue = self._save_seconds and time.monotonic() - self._saved_at > self._save_seconds
         stop = Stop.SAVE if self._signalled else command.stop
-        serial = self._offered.serial
-        self._ballot = Ballot([stop, bool(overdue and not self.save_due), serial, -serial])
+        stop = stop if now > self._deaf_until else Stop.NO
+        overdue, serial = now > self._next_save_at, self._offered.serial
+        self._ballot = Ballot([stop, bool(stop) and command.new_split, overdue, serial, -serial])
+
+    def _recast(self) -> None:
+        if self._ballot:
+            self._ballot.read()
+            self._cast()
 
     def _agree(self) -> None:
         assert self._ballot, "ready() comes first"
-        stop, save_due, newest, oldest = self._ballot.read()
+        stop, new_split, save_due, newest, oldest = self._ballot.read()
         self.stop, self.save_due = max(self.stop, Stop(stop)), bool(save_due)
+        self.new_split |= bool(new_split)
         if newest == -oldest and newest != self._applied.serial:
             self._apply(self._offered)
         self._cast()
@@ -147,6 +189,7 @@ class Session:
         earlier, self._applied = self._applied, directives
         self.micro_batches = directives.micro_batches or self.micro_batches
         self.drills.set(directives.drills)
+        self.save_due |= directives.save_id != earlier.save_id
         self.stopwatch.sample_every_step = directives.sample_every_step
         if directives.test and directives.test_id != earlier.test_id:
             with self.phase("test"), gloo_probe.unrecorded():

@@ -58,6 +58,15 @@ class TrainingState:
     def size(self) -> int:
         return sum(piece.tensor.nbytes for piece in self.pieces())
 
+    def saved_size(self, replicas: int) -> int:
+        """This rank's share of a checkpoint, which holds what replicas have in common once."""
+        sharded = any(hasattr(each, "model_param_group_index_map") for each in self._optimizers)
+        # Only the optimizer's pieces have a part of their name after the parameter's.
+        return sum(
+            piece.tensor.nbytes // (1 if sharded and piece.name.count("/") > 1 else replicas)
+            for piece in self.pieces()
+        )
+
     def scalars(self) -> dict[str, Any]:
         """The rest of the state, which stays with the rank whichever layers it gets."""
         steps = [

@@ -2,6 +2,7 @@ import contextlib
 
 import pytest
 
+from tests.faulty_disk import FaultyDisk, can_mount
 from tests.harness import Reference, Supervisor
 
 
@@ -19,3 +20,12 @@ def supervisor(tmp_path):
 @pytest.fixture(scope="session")
 def reference(tmp_path_factory):
     return Reference(tmp_path_factory.mktemp("undisturbed"))
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """Ask for it before `supervisor`, so that it outlives the jobs."""
+    if not can_mount():
+        pytest.skip("needs FUSE")
+    with FaultyDisk(tmp_path / "faulty") as mounted:
+        yield mounted

@@ -11,6 +11,7 @@ from failslow.config.job import Job
 from failslow.config.script import argument
 from failslow.errors import UserError
 from failslow.storage.checkpoints import TRACKER, CheckpointStore
+from failslow.storage.files import patiently
 from failslow.worker_protocol import Assignment
 from megatron_patches.stock import remedies
 
@@ -104,18 +105,19 @@ class Arguments:
                 self._set("save_interval", args.save_interval or _NEVER)
         for name in ("save", "load"):
             setattr(args, name, getattr(args, name) or defaults.get(name))
-        if args.save:
-            self._choose_checkpoint()
         if self._launch.resume.source == "memory":
-            self._drop("moe_use_upcycling")
+            # The disk is not needed, and may not be there.
+            for name in _FIRST_START_ONLY:
+                self._drop(name)
+            args.load = args.load or args.save
+        elif args.save:
+            self._choose_checkpoint()
 
     def after_validation(self) -> None:
         args, stages = self.args, self.args.pipeline_model_parallel_size
         self.refusals = remedies.from_arguments(args, self._assignment)
         if "repartition" in self.refusals or stages == 1:
             return
-        if args.use_distributed_optimizer and args.save:
-            self._set("dist_ckpt_optim_fully_reshardable", True)
         layers = self._launch.plan.layers
         if not fits(layers, stages, args.num_layers):
             return
@@ -134,7 +136,8 @@ class Arguments:
         args, resume = self.args, self._launch.resume
         store = CheckpointStore(Path(args.save))
         if self._job.kind == "megatron" and remedies.saves_in_ckpt_dir(args, self._assignment):
-            manifest = store.manifest(resume.step) if resume.source == "disk" else None
+            from_disk = resume.source == "disk"
+            manifest = patiently(lambda: store.read_manifest(resume.step)) if from_disk else None
             ours = bool(manifest and args.ckpt_step in (None, manifest.model.get("ckpt_step")))
             self.resumes_after = resume.step if ours else None
             restarting = ours
@@ -166,6 +169,6 @@ def _flag(name: str) -> str:
 
 def _tracks_a_step(store: CheckpointStore) -> bool:
     try:
-        return bool(re.fullmatch(rb"\s*\d+\s*", (store.folder / TRACKER).read_bytes()))
-    except OSError:
+        return bool(re.fullmatch(rb"\s*\d+\s*", patiently((store.folder / TRACKER).read_bytes)))
+    except (FileNotFoundError, NotADirectoryError):
         return False

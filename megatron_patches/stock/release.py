@@ -73,6 +73,13 @@ def setting(name: str) -> Any:
     return getattr(global_vars.get_args(), name)
 
 
+def checkpoint_settings() -> Any:
+    """The object from which a save reads its format."""
+    if hasattr(global_vars, "get_run_config"):
+        return global_vars.get_run_config().checkpoint
+    return global_vars.get_args()
+
+
 @contextlib.contextmanager
 def saving_to(folder: str, save: Call) -> Iterator[None]:
     if "save" in save.parameters:

@@ -81,6 +81,9 @@ def from_arguments(args: Namespace, assignment: Assignment) -> Refusals:
     if args.ckpt_format != "torch_dist":
         why = f"checkpoints in --ckpt-format {args.ckpt_format} do not load at another split"
         refuse(refusals, ["repartition"], why)
+    if args.use_precision_aware_optimizer:
+        why = "its precision-aware optimizer loads a checkpoint only at the split that wrote it"
+        refuse(refusals, ["repartition"], why)
     if args.non_persistent_ckpt_type == "local":
         refuse(refusals, ["repartition", "reassign"], "its local checkpoints are tied to ranks")
     conclude(refusals)

@@ -1,10 +1,14 @@
 """One generation of a stock Megatron job. Most methods stand in for functions of its loop."""
 
 import contextlib
+import functools
 import gc
 import os
+import traceback
+from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 from megatron.core.rerun_state_machine import get_rerun_state_machine
@@ -14,7 +18,8 @@ from failslow.errors import UserError
 from failslow.layout import Layout, Plan
 from failslow.protocol import Facts, Stop, Stopped
 from failslow.worker_protocol import Ready
-from megatron_patches.channel import Channel
+from megatron_patches.channel import Channel, StateError
+from megatron_patches.divergence import DivergenceGuard, is_finite, state_is_finite
 from megatron_patches.handover import take_over
 from megatron_patches.model_hooks import instrument, layers_held
 from megatron_patches.publishing import gather, skip_manager_process
@@ -24,7 +29,7 @@ from megatron_patches.stock.arguments import Arguments
 from megatron_patches.stock.balance import Balance
 from megatron_patches.stock.release import FLOPS, Call
 from megatron_patches.stock.saves import Saves
-from megatron_patches.stopping import secure_state
+from megatron_patches.stopping import insist_on_saving, secure_state
 from megatron_patches.training_state import TrainingState
 
 _LOOP_STATE = (
@@ -35,6 +40,8 @@ _LOOP_STATE = (
     "train_data_iterator",
     "callback_manager",
 )
+# With these, Megatron exits after it has met a result that is not finite and run the step again.
+_RERUN_VERDICTS = {16: "it came again on the same GPU", 17: "it did not come again"}
 
 
 class Run:
@@ -53,6 +60,10 @@ class Run:
         self._state_bytes = self._step = 0
         self._flops = 0.0
         self._megatron_exits = False
+        self._guard: DivergenceGuard | None = None
+        self._rejected = False
+        """Megatron has refused the coming step's result, and saves the state from before it."""
+        self._own_losses: list[dict[str, Any]] = []
         self._loop: dict[str, Any] = {}
         if arguments.describe():
             self._say("megatron_arguments", f"Megatron's arguments. {arguments.describe()}")
@@ -70,8 +81,11 @@ class Run:
         self._survey(model)
         if optimizer is not None and "handover" not in self._refusals:
             self._take_stock(model, optimizer)
-        if self._saves:
-            self._saves.state_bytes = self._state_bytes
+        if self._saves and self._state:
+            self._saves.state_bytes = self._state.saved_size(self._layout.dp)
+        self._guard = DivergenceGuard(self._session, model, optimizer)
+        if self._arguments.resumes_after is not None and not state_is_finite(model, optimizer):
+            raise StateError("its weights or their moments are not finite")
         if self._resume.source == "memory":
             assert self._state
             folder = self._session.assignment.handover_folder(self._resume.generation)
@@ -122,25 +136,38 @@ class Run:
         except SystemExit as ending:
             if not ending.code and self._megatron_exits:
                 self._report_end("Megatron's own settings ended the job")
+            elif self._rejected and isinstance(ending.code, int) and ending.code in _RERUN_VERDICTS:
+                self._report_rejection(ending.code)
             raise
 
     def train_step(self, call: Call) -> Any:
         session, arguments = self._session, call.arguments
         self._balance.follow(session.micro_batches)
-        arguments["forward_backward_func"] = self._balance.schedule(
-            arguments["forward_backward_func"]
-        )
-        losses, _, _, should_exit, *_ = result = call.proceed()
+        schedule = self._balance.schedule(arguments["forward_backward_func"])
+        arguments["forward_backward_func"] = functools.partial(self._run_schedule, schedule)
+        step = arguments["iteration"] + 1
+        try:
+            losses, skipped, _, should_exit, _, gradient_norm, *_ = result = call.proceed()
+        except RuntimeError as error:
+            # With --rerun-mode disabled, this is how Megatron refuses a result.
+            if "Unexpected result" in str(error):
+                traceback.print_exc()
+                session.diverged(step, "the loss or a gradient is not finite", True)
+            raise
         if should_exit:
+            self._rejected = True
             return result
+        assert self._guard
+        loss = losses.get("lm loss", next(iter(losses.values()), None))
+        loss = None if loss is None else float(loss)
+        loss = self._guard.check_step(step, loss, gradient_norm, skipped, self._own_loss_is_bad)
         if self._balance.judge_first_step():
             self._say("remedies", remedies.describe(self._refusals), warning=True)
             ready = Ready(facts=self._facts(), layers=self._held, state_bytes=self._state_bytes)
             session.channel.send(ready)
-        self._step, size = arguments["iteration"] + 1, get_current_global_batch_size()
-        loss = losses.get("lm loss", next(iter(losses.values()), None))
+        self._step, size = step, get_current_global_batch_size()
         tokens = size * self._args.seq_length if self._args.seq_length else None
-        session.end_step(self._step, None if loss is None else float(loss), size, tokens)
+        session.end_step(self._step, loss, size, tokens)
         return result
 
     def evaluate_and_print_results(self, call: Call) -> Any:
@@ -150,8 +177,10 @@ class Run:
     def save_checkpoint(self, call: Call) -> Any:
         elsewhere = call.arguments.get("non_persistent_ckpt") or self._args.ckpt_convert_format
         with self._session.phase("save"):
+            if self._guard:
+                self._guard.check_state(call.arguments["iteration"])
             if self._saves and not elsewhere:
-                return self._saves.save(call)
+                return self._saves.save(call, prunes=not self._rejected)
             if self._saves:
                 self._saves.wait()
             return call.proceed()
@@ -159,9 +188,10 @@ class Run:
     def maybe_finalize_async_save(self, call: Call) -> None:
         waits = call.arguments.get("blocking") and self._args.async_save
         with self._session.phase("save") if waits else contextlib.nullcontext():
-            call.proceed()
-        if self._saves:
-            self._saves.poll()
+            if self._saves:
+                self._saves.poll(call.proceed)
+            else:
+                call.proceed()
 
     def checkpoint_and_decide_exit(self, call: Call) -> bool:
         self._step, self._flops = call.arguments["iteration"], call.arguments[FLOPS]
@@ -170,13 +200,35 @@ class Run:
             return True
         if self._session.stop and self._step < release.setting("train_iters"):
             self._stop()
+        elif self._session.save_due and self._saves:
+            self._save()
         return False
 
     def finish(self) -> None:
         """`pretrain` has returned. The script may have more to do, and exits by itself."""
         self._report_end("")
 
+    def _run_schedule(self, schedule: Callable[..., Any], **arguments: Any) -> Any:
+        self._own_losses = schedule(**arguments)
+        return self._own_losses
+
+    def _own_loss_is_bad(self) -> bool:
+        values = (value for losses in self._own_losses for value in losses.values())
+        return not all(is_finite(torch.as_tensor(value)) for value in values)
+
+    def _report_rejection(self, code: int) -> None:
+        reason = (
+            f"the loss or a gradient is not finite, and when Megatron ran the step again, "
+            f"{_RERUN_VERDICTS[code]} (its exit code {code})"
+        )
+        local = bool(getattr(get_rerun_state_machine(), "rerun_requested", False))
+        self._session.diverged(self._step + 1, reason, local)
+
     def _report_end(self, own_reason: str) -> None:
+        problem = None
+        if self._saves:
+            again = functools.partial(self._saves.repeat_if_failed, self._step)
+            problem = insist_on_saving(self._session, again, self._step)
         # At exit, Triton would report what the preloading process froze as pages of leaks.
         gc.unfreeze()
         saves, finished = self._saves, self._step >= (release.setting("train_iters") or 0)
@@ -185,19 +237,25 @@ class Run:
                 step=self._step,
                 state="disk" if saves and saves.saved_step == self._step else "nothing",
                 finished=finished or not own_reason,
-                problem=(saves and saves.problem) or "",
+                problem=problem or "",
                 own_reason=own_reason,
             )
         )
 
     def _stop(self) -> None:
-        """Returns only if the state could be put nowhere."""
-        session, model = self._session, self._loop["model"]
+        """Returns only if the state has not been put away."""
+        session, model, saves = self._session, self._loop["model"], self._saves
+        periodic = saves and saves.saved_step == self._step and self._args.save_interval != 1
+        if saves and periodic and session.stop == Stop.SAVE and saves.needs_resharding():
+            # The script's own checkpoint of this step keeps its format, so the next step stops.
+            return
         if self._args.overlap_param_gather and self._state:
             # The weights are gathered only as the next step needs them.
             training.force_param_sync(model)
         training.maybe_finalize_async_save(blocking=True)
-        if session.stop == Stop.SAVE and not (self._saves and self._step):
+        if self._guard:
+            self._guard.check_state(self._step)
+        if session.stop == Stop.SAVE and not (saves and self._step):
             if self._args.save and self._step:
                 self._save()
             stopped: Stopped | None = Stopped(step=self._step)
@@ -206,7 +264,8 @@ class Run:
                 "counters": release.capture_counters(self._step, self._flops),
                 "schedule": self._loop["opt_param_scheduler"].state_dict(),
             }
-            stopped = secure_state(session, self._state, progress, self._save, self._step, False)
+            save = functools.partial(self._save, for_stop=True)
+            stopped = secure_state(session, self._state, progress, save, self._step, False)
         if not stopped:
             return
         if writer := global_vars.get_tensorboard_writer():
@@ -215,11 +274,16 @@ class Run:
             wandb.finish()
         session.leave(stopped)
 
-    def _save(self) -> str | None:
+    def _save(self, for_stop: bool = False) -> str | None:
+        if self._saves:
+            self._saves.for_stop = for_stop
         if self._args.save:
             training.save_checkpoint_and_time(self._step, **self._loop, **{FLOPS: self._flops})
             training.maybe_finalize_async_save(blocking=True)
-        return self._saves.problem if self._saves else self._refusals["save"]
+        if not self._saves:
+            return self._refusals["save"]
+        self._saves.for_stop = False
+        return self._saves.problem
 
     def _survey(self, model: list[Any]) -> None:
         """Learn the split from the layers that the script has really built."""

@@ -45,7 +45,7 @@ class Checkpoints:
 
     def save(self, step: int, progress: dict[str, Any]) -> str | None:
         """Returns why it failed. Earlier checkpoints are untouched then, and training can go on."""
-        if step == self._saved_step:
+        if step == self._saved_step and self._publisher.still_there(step):
             return None
         began, publisher = time.monotonic(), self._publisher
         plan = Plan(self._launch.plan.layers, self._session.micro_batches)

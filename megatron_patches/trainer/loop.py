@@ -20,7 +20,8 @@ from failslow.protocol import Facts
 from failslow.storage.checkpoints import CheckpointStore
 from megatron_patches import gloo_probe
 from megatron_patches.agreement import exchange_device
-from megatron_patches.channel import Channel, get_channel
+from megatron_patches.channel import Channel, StateError, get_channel
+from megatron_patches.divergence import DivergenceGuard, is_finite, state_is_finite
 from megatron_patches.handover import take_over
 from megatron_patches.model_hooks import instrument, layers_held
 from megatron_patches.session import Session
@@ -48,7 +49,7 @@ class Trainer:
         on_gpu = job.device == "cuda"
         cache = self._store.private / "data-cache"
         shared = self._launch.shared_checkpoints
-        if not shared and os.environ["LOCAL_RANK"] == "0":
+        if not shared and channel.assignment.place_on_node(channel.rank) == 0:
             # Once there is a process group, only rank 0 would build the index.
             data.build_datasets(self._settings, cache)
         if job.settings.probe and not on_gpu:
@@ -66,8 +67,9 @@ class Trainer:
         self._state_bytes = self._state.size()
         self._state.restore_scalars(self._state.scalars())
         self._checkpoints = Checkpoints(
-            self._session, self._model, self._optimizer, self._state_bytes
+            self._session, self._model, self._optimizer, self._state.saved_size(job.layout.dp)
         )
+        self._guard = DivergenceGuard(self._session, [self._model], self._optimizer)
         self._step = self._consumed_samples = self._skipped_steps = 0
         self._resume()
         instrument(self._session, [self._model], self._optimizer)
@@ -86,6 +88,7 @@ class Trainer:
         session.ready(facts, layers_held([self._model]), self._state_bytes)
         while True:
             self._train_until_stopped()
+            self._guard.check_state(self._step)
             finished, progress = self._step >= settings.iter, self._progress()
             stopped = secure_state(session, self._state, progress, self._save, self._step, finished)
             if stopped:
@@ -135,6 +138,8 @@ class Trainer:
             progress = take_over(folder, self._state)
         elif resume.source == "disk":
             progress = self._checkpoints.load(resume.step)
+            if not state_is_finite([self._model], self._optimizer):
+                raise StateError("its weights or their moments are not finite")
         else:
             return
         self._step, self._consumed_samples = progress["step"], progress["consumed_samples"]
@@ -142,6 +147,7 @@ class Trainer:
         self._schedule.load_state_dict(progress["schedule"])
 
     def _save(self) -> str | None:
+        self._guard.check_state(self._step)
         return self._checkpoints.save(self._step, self._progress())
 
     def _train_step(self) -> None:
@@ -159,6 +165,9 @@ class Trainer:
         loss = self._mean_loss(totals)
         if loss is not None and dist.get_rank() == self._layout.world_size - 1:
             self._log_step(loss, gradient_norm, time.monotonic() - began)
+        loss = self._guard.check_step(
+            self._step, loss, gradient_norm, not updated, lambda: not all(map(is_finite, totals))
+        )
         tokens = settings.global_batch_size * settings.seq_length
         self._session.end_step(self._step, loss, settings.global_batch_size, tokens)
 

@@ -50,6 +50,8 @@ class Directives(Message):
     drills: tuple[Drill, ...] = ()
     test_id: int = 0
     test: HardwareTest | None = None
+    save_id: int = 0
+    """Grows when a checkpoint is wanted at once."""
     sample_every_step: bool = False
     """The step time is suspect, so GPUs time every step and not one in a few."""
 
@@ -83,6 +85,8 @@ class Order(Message):
     intent: Literal["clear", "run", "diagnose", "exit"] = "clear"
     launch: Launch | None = None
     stop: Stop = Stop.NO
+    new_split: bool = False
+    """The state that is put away will be loaded at another split of the layers."""
     stop_signal: int = 0
     """For scripts that can be asked to stop in no other way."""
     directives: Directives = Directives()
@@ -122,13 +126,25 @@ class Stopped(Message):
     """Why the trainer ended the job before its last step, though nobody had asked it to."""
 
 
+class Diverged(Message):
+    """A rank holds still, as its step or its state is not finite."""
+
+    kind: Literal["diverged"] = "diverged"
+    rank: int
+    step: int
+    reason: str
+    local: bool = False
+    """It arose in this rank's replica, and did not just come in with a sum over all."""
+
+
 class Failure(Message):
     rank: int | None
     """None for a launcher or a preloading process."""
     time: float
     summary: str
-    cause: Literal["signal", "error", "memory", "input", "state", "echo"] = "error"
-    """`input` will fail again; `state` could not be loaded; `echo` follows a peer's failure."""
+    cause: Literal["signal", "error", "memory", "input", "state", "storage", "echo"] = "error"
+    """`input` will fail again; `state` is damaged; `storage` could not be read, which proves no
+    damage; `echo` follows a peer's failure."""
     log: str = ""
     lines: tuple[str, ...] = ()
 
@@ -161,6 +177,16 @@ class Workers(Message):
     """A worker has been stopped by a signal."""
     state_bytes: int = 0
     stopped: Stopped | None = None
+    """What all of this node's ranks have said."""
+    secured: Stopped | None = None
+    """What any has said of state that the ranks put away together."""
+    handed_over: int | None = None
+    """The step whose state all of this node's ranks have written to memory."""
+    diverged: tuple[Diverged, ...] = ()
+    exited: tuple[Failure, ...] = ()
+    """A script's ranks that exited with status 0, which is a failure only if a peer needs them."""
+    positions: tuple[tuple[int, ...], ...] | None = None
+    """The calls that such a script's ranks have made, while they make no more."""
     failures: tuple[Failure, ...] = ()
     diagnosis: Diagnosis | None = None
 
@@ -187,6 +213,8 @@ class NodeStatus(Message):
     memory_room: int = 0
     handover: int = 0
     """The generation whose state it holds in memory."""
+    freeing: bool = False
+    """Earlier state is still being deleted from memory."""
     signal: int = 0
     leaving: bool = False
     workers: Workers = Workers()

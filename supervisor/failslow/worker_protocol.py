@@ -8,6 +8,7 @@ from pydantic import Field, TypeAdapter
 from failslow.config.job import Job
 from failslow.protocol import (
     Directives,
+    Diverged,
     Facts,
     Launch,
     Message,
@@ -38,14 +39,24 @@ class Assignment(Message):
     def handover_folder(self, generation: int) -> Path:
         return handover_folder(self.memory_folder, generation)
 
+    def place_on_node(self, rank: int) -> int:
+        """Unlike LOCAL_RANK, it differs between ranks that share a GPU."""
+        return self.launch.plan.slot_of(rank) % self.job.nproc_per_node
+
 
 def handover_folder(memory_folder: Path, generation: int) -> Path:
     return memory_folder / f"state-{generation}"
 
 
+def handover_mark(folder: Path, rank: int) -> Path:
+    """A rank writes its step here once the rest of its state is in the folder."""
+    return folder / f"{rank}.step"
+
+
 class Command(Message):
     stop: Stop
     directives: Directives
+    new_split: bool = False
 
 
 class Hello(Message):
@@ -88,10 +99,12 @@ class Crash(Message):
     kind: Literal["crash"] = "crash"
     time: float
     summary: str
-    cause: Literal["error", "memory", "input", "state"]
+    cause: Literal["error", "memory", "input", "state", "storage"]
 
 
-WorkerReport = Hello | Ready | PhaseChange | StepReport | Stopped | Crash | Timings | Notice
+WorkerReport = (
+    Hello | Ready | PhaseChange | StepReport | Stopped | Diverged | Crash | Timings | Notice
+)
 WORKER_REPORTS: TypeAdapter[WorkerReport] = TypeAdapter(
     Annotated[WorkerReport, Field(discriminator="kind")]
 )

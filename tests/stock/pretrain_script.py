@@ -4,6 +4,7 @@ It knows nothing of failslow. It writes the samples of every micro-batch that it
 `samples-RANK.txt`, beside the number of samples that earlier steps consumed.
 """
 
+import contextlib
 import functools
 import inspect
 import os
@@ -55,7 +56,7 @@ def build_model(pre_process=True, post_process=True, config=None, vp_stage=None,
 def masked_loss(mask, losses):
     total, tokens = (losses.float() * mask).sum(), mask.sum()
     report = torch.stack([total.detach(), tokens])
-    if os.path.exists("glitch"):
+    with contextlib.suppress(FileNotFoundError):
         os.remove("glitch")
         total = total * torch.nan
     if os.environ.get("REDUCE_IN_LOSS"):

@@ -67,12 +67,9 @@ def checkpoint(folder, step, ours=True, ckpt_step=None):
     return Resume(source="disk", step=step)
 
 
-def test_on_a_gpu_only_the_layout_and_a_checkpoint_that_reshards_are_added(prepare):
+def test_on_a_gpu_only_the_layout_is_added(prepare):
     arguments = prepare(use_distributed_optimizer=True)
-    assert arguments.added == [
-        "--pipeline-model-parallel-size 2",
-        "--dist-ckpt-optim-fully-reshardable",
-    ]
+    assert arguments.added == ["--pipeline-model-parallel-size 2"]
     assert not arguments.refusals
 
 
@@ -126,6 +123,7 @@ def test_megatrons_own_checkpoint_is_loaded_unless_the_script_names_another(prep
         ({"virtual_pipeline_model_parallel_size": 2}, "repartition handover rebalance"),
         ({"use_torch_fsdp2": True}, "repartition handover rebalance"),
         ({"num_experts": 4, "expert_model_parallel_size": 2}, "handover rebalance"),
+        ({"use_precision_aware_optimizer": True}, "repartition handover"),
         ({"ckpt_format": "torch"}, "repartition"),
         ({"dataloader_type": "cyclic"}, "rebalance"),
         ({"context_parallel_size": 2}, "rebalance"),

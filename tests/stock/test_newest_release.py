@@ -14,7 +14,6 @@ def test_a_pretrain_script_learns_the_same_through_every_remedy(supervisor):
     disturb(job)
     assert list(job.folder.glob("samples-*.txt"))
     compare(job, supervisor(*command, name="undisturbed"))
-    assert "--dist-ckpt-optim-fully-reshardable" in job.console()
 
 
 def test_the_bundled_trainer_restarts_in_memory_and_on_disk(supervisor, reference):

@@ -1,6 +1,7 @@
 """How a pretrain() script starts, ends and is refused, on each release that the hooks know."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -278,5 +279,35 @@ def test_a_passing_nan_costs_one_restart(start):
     job.wait_running(generation=2)
     job.advance(2)
     job.stop()
-    assert len(job.events("worker_failed")) == 1 and starts(job)[1] >= 2
+    assert len(job.events("loss_recovered")) == 1 and starts(job)[1] >= 2
     assert all(loss < 10 for loss in job.losses().values())
+
+
+@on_both
+def test_periodic_checkpoints_keep_their_format_and_resume_at_their_split(start):
+    command = ("--nproc-per-node", 4, *PP2, *SAVING, "--use-distributed-optimizer")
+    job = start(*command, "--save-interval", 12)
+    job.wait_for_event("checkpoint_saved")
+    job.must("repartition", "1,3")
+    os.kill(job.worker_pid(0), signal.SIGKILL)
+    job.wait_running(generation=4)
+    assert layers(job) == [[0]] * 2 + [[1, 2, 3]] * 2
+    job.must("repartition", "3,1", "--disk")
+    job.stop()
+    began = [(event["source"], event["layers"]) for event in job.events("generation_started")]
+    assert began[2:] == [("disk", [2, 2]), ("memory", [1, 3]), ("disk", [3, 1])]
+    formats = re.findall(r"rank 0\] Storing distributed optimizer .* type (\w+)", job.output())
+    assert formats.count("fully_reshardable") == 1 and formats[0] == formats[-1] == "dp_reshardable"
+    compare(job, start(*command, name="undisturbed"))
+
+
+@on_checkout
+@pytest.mark.parametrize("mode", [(), ("--async-save",)], ids=["plain", "async"])
+def test_write_errors_in_megatrons_own_files_cost_no_step(disk, start, mode):
+    job = start(*PP2, "--save", disk.path, "--save-interval", 4, *mode)
+    for name in ("common.pt", ".distcp", ".metadata", "latest_checkpointed"):
+        job.wait_for_event("checkpoint_saved", len(job.events("checkpoint_saved")) + 1)
+        with disk.being(f"unwritable {name}"):
+            job.wait_for_event("checkpoint_failed", len(job.events("checkpoint_failed")) + 2)
+    job.stop()
+    assert starts(job) == [0]

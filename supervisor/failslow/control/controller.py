@@ -1,11 +1,13 @@
 """The controller's process: it joins the parts up, and runs them against Redis and the clock."""
 
 import contextlib
+import math
 import os
 import secrets
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from pathlib import Path
 
 import redis
@@ -16,11 +18,13 @@ from failslow.control import keys
 from failslow.control.access import PASSWORD_VARIABLE, connect
 from failslow.control.analyst import Analyst
 from failslow.control.board import Board
+from failslow.control.checkpoint_folder import CheckpointFolder
 from failslow.control.desk import Desk
 from failslow.control.dispatch import Dispatcher
 from failslow.control.finale import SuccessCommand, record_the_end
 from failslow.control.journal import Journal
 from failslow.control.lifecycle import Lifecycle
+from failslow.control.losses import LossWatch
 from failslow.control.record import ControllerStart, RecordKeeper, Stage
 from failslow.control.reporter import Reporter
 from failslow.control.requests import Request, Result
@@ -29,14 +33,18 @@ from failslow.control.status import Pace
 from failslow.control.steps import FinishedStep, StepJoiner
 from failslow.control.vigil import Vigil
 from failslow.layout import Plan
+from failslow.logs.background import Background
 from failslow.logs.rank_history import RankHistory
+from failslow.measure import Communicator, Step
 from failslow.plan.policy import Options
 from failslow.protocol import Memberships, NodeStatus, Notice, Report, StepSummary, Timings
-from failslow.report.outputs import Outputs
+from failslow.report.outputs import WIND_UP_SECONDS, Outputs
 
 _RETRY_SECONDS = 0.05
 _RESULT_PATIENCE_SECONDS = 2
 _STALL_SECONDS = 2
+_REPORT_SECONDS = 240
+_MOST_UNWRITTEN_STEPS = 16
 # Each turn looks at every node, so a large job's messages are let gather for a moment.
 _GATHER_SECONDS_PER_NODE, _MOST_GATHER_SECONDS = 5e-5, 0.05
 # A guess at a partial restart's share of a cold start, until one has been measured.
@@ -51,12 +59,14 @@ class Controller:
         self._record = record = self._keeper.record
         self._journal = journal = Journal(start.log_folder)
         self._history = RankHistory(start.log_folder)
+        self._history_write: Future[None] | None = None
         self._roster = roster = Roster(job, start.agent, record.order.members, now)
+        roster.dismissed.update(record.order.dismissed)
         self._joiner = StepJoiner(job.layout, job.nnodes, 0, record.plan, 0)
-        self._vigil = Vigil(
-            job, record, roster, journal, lambda: self._joiner.topology.communicators, now
-        )
-        self._lifecycle = Lifecycle(job, record, roster, self._vigil, journal, self)
+        self._vigil = Vigil(job, record, roster, journal, self.communicators, now)
+        self._folder = CheckpointFolder(job, record, journal, Background("checkpoints"))
+        self._losses = LossWatch(job, record, roster, journal)
+        self._lifecycle = Lifecycle(job, record, roster, self._vigil, journal, self, self._folder)
         self._dispatcher = Dispatcher(job, record, roster, self._lifecycle, journal, self._answer)
         self._analyst = Analyst(
             job, record, journal, lambda request: self._dispatcher.submit(request, self._now)
@@ -79,14 +89,21 @@ class Controller:
         while not self._is_over():
             try:
                 self._turn()
-            except (redis.RedisError, OSError) as error:
+            except redis.RedisError as error:
                 if self._connected:
                     self._journal.event("redis_lost", f"Lost touch with Redis: {error}", None)
                 self._connected = False
                 time.sleep(_RETRY_SECONDS)
-        self._history.close()
+        self._folder.close(self._keeper.run_state())
+        background = self._journal.background
+        background.submit(self._history.close)
         self._journal.close()
-        self._outputs.close()
+        if background.flush(_STALL_SECONDS):
+            background.submit(self._outputs.close)
+            background.flush(_REPORT_SECONDS + WIND_UP_SECONDS)
+
+    def communicators(self) -> Mapping[int, Communicator]:
+        return self._joiner.topology.communicators
 
     def settle(self, refusal: str | None, out_of_memory: bool = False) -> None:
         self._dispatcher.settle(refusal, out_of_memory)
@@ -102,8 +119,12 @@ class Controller:
         steps = self._joiner.flush()
         # A step that only some nodes finished is no reason to give up the state in memory.
         if self._record.resume.source != "memory":
+            heard = (status.workers for status in self._roster.statuses() if status)
+            current = (each for each in heard if each.generation == self._joiner.generation)
+            bad = min((said.step for each in current for said in each.diverged), default=math.inf)
             for step in steps:
-                self._take_step(step)
+                if step.measured.step < bad:
+                    self._take_step(step)
 
     def _turn(self) -> None:
         record, reports, requests = self._record, list[Report](), list[Request]()
@@ -129,6 +150,8 @@ class Controller:
         self._lifecycle.tick(now)
         self._dispatcher.tick(now)
         self._finish()
+        self._folder.tend(self._keeper.run_state(), now)
+        self._journal.watch_disk()
         self._keeper.save()
         self._publish()
         if record.stage == Stage.RUNNING:
@@ -174,17 +197,20 @@ class Controller:
                     if not self._record.stepped:
                         self._joiner.learn(workers.facts)
                         self._vigil.learn_facts([workers])
+                if report.node is not None and workers.generation == self._joiner.generation:
+                    for step in self._joiner.heard(report.node, self._now):
+                        self._take_step(step)
             case Memberships():
                 self._joiner.add_memberships(report)
             case Timings():
                 self._guarded("Detection", lambda: self._analyst.add_timings(report))
+            case Notice(event="checkpoint_saved" | "checkpoint_failed"):
+                self._folder.hear(report, self._now)
+            case Notice(event="stop_declined"):
+                self._lifecycle.stop_declined(report.message)
             case Notice():
                 level = "warning" if report.warning else "info"
                 self._journal.event(report.event, report.message, level, **report.fields)
-                if report.event == "checkpoint_saved":
-                    self._record.durable_at = self._now
-                elif report.event == "stop_declined":
-                    self._lifecycle.stop_declined(report.message)
 
     def _take_step(self, step: FinishedStep) -> None:
         self._pace.add(step)
@@ -193,11 +219,18 @@ class Controller:
             self._record.startup_ms = (self._now - self._began) * 1000
         self._journal.step(step)
         self._lifecycle.step_finished(step.measured)
-        self._guarded("The per-rank history", lambda: self._history.add(step.measured))
+        self._losses.observe(step)
+        self._guarded("The per-rank history", lambda: self._keep_history(step.measured))
         if step.whole:
             self._guarded(
                 "Detection", lambda: self._analyst.observe(step.measured, self._options())
             )
+
+    def _keep_history(self, step: Step) -> None:
+        if self._history_write and self._history_write.done():
+            self._history_write.result()
+        if self._journal.background.backlog < _MOST_UNWRITTEN_STEPS:
+            self._history_write = self._journal.background.submit(lambda: self._history.add(step))
 
     def _options(self) -> Options:
         record, facts, launch = self._record, self._record.facts, self._record.order.launch
@@ -254,6 +287,9 @@ class Controller:
         if record.stage == Stage.ENDED and not self._end_recorded:
             self._end_recorded = True
             self.generation_cleared()
+            if record.order.exit_code == 0 and record.divergence:
+                if record.saved_step >= record.divergence.step:
+                    self._losses.forget_divergence()
             self._dispatcher.close()
             record_the_end(record, self._journal)
 

@@ -58,7 +58,6 @@ class Dispatcher:
         """`answer` takes the request, why it was refused if so, and whether memory ran out."""
         self._job, self._record, self._roster = job, record, roster
         self._lifecycle, self._journal, self._answer = lifecycle, journal, answer
-        self._stops: list[Request] = []
 
     def submit(self, request: Request, now: float) -> None:
         record = self._record
@@ -66,7 +65,7 @@ class Dispatcher:
             if record.stage in (Stage.FINISHING, Stage.ENDED):
                 raise Refusal("Training is over")
             if request.action == "stop":
-                self._stops.append(request)
+                record.stops.append(request)
                 # A script that can only be signalled may never stop.
                 can_be_asked = "stop" not in record.facts.refusals if record.facts else False
                 deadline = None if can_be_asked else now + self._job.settings.grace
@@ -95,19 +94,19 @@ class Dispatcher:
             self.refuse(request, refusal, out_of_memory)
         elif request:
             self._answer(request, None, False)
-        while refusal and self._stops and not self._record.ending:
-            self.refuse(self._stops.pop(), refusal)
+        while refusal and self._record.stops and not self._record.ending:
+            self.refuse(self._record.stops.pop(), refusal)
 
     def close(self) -> None:
         """The job has ended: answer whoever still waits."""
         record = self._record
         ended_well = record.order.exit_code != 1
-        for request in self._stops:
+        for request in record.stops:
             self._answer(request, None if ended_well else record.order.exit_reason, False)
         if record.active and record.order.exit_code == REQUEUE_EXIT_CODE:
             self.settle(None)
         waiting = [*filter(None, [record.active]), *record.queue]
-        self._stops, record.queue, record.active = [], [], None
+        record.stops, record.queue, record.active = [], [], None
         for request in waiting:
             self.refuse(request, f"The job ended first: {record.order.exit_reason}")
 
@@ -129,7 +128,10 @@ class Dispatcher:
             if record.active or record.ending or len(nodes) < self._job.nnodes:
                 return
             # Imports are paid for, and the last restart's memory is freed, before any stop.
-            unready = any(node.handover or not (node.warm or node.cannot_warm) for node in nodes)
+            unready = any(
+                node.handover or node.freeing or not (node.warm or node.cannot_warm)
+                for node in nodes
+            )
             if request.action in ("restart", "drain") and unready:
                 return
             del record.queue[0]

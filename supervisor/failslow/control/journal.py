@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import math
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +11,7 @@ import structlog
 
 from failslow.control.steps import FinishedStep
 from failslow.layout import Plan
+from failslow.logs.background import Background
 from failslow.logs.folder import amend, timestamp
 from failslow.logs.writer import BackgroundWriter
 
@@ -19,14 +19,15 @@ log = structlog.get_logger()
 
 Entry = dict[str, Any]
 
+_STALL_SECONDS = 5
+
 
 def _line(entry: Entry) -> bytes:
+    text = json.dumps(entry)
     # JSON has no NaN, and a strict reader would refuse the whole line.
-    finite = {
-        name: None if isinstance(value, float) and not math.isfinite(value) else value
-        for name, value in entry.items()
-    }
-    return json.dumps(finite).encode() + b"\n"
+    if "NaN" in text or "Infinity" in text:
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text.encode() + b"\n"
 
 
 class Journal:
@@ -35,7 +36,9 @@ class Journal:
         self._events = BackgroundWriter(folder / "events.jsonl")
         self._steps = BackgroundWriter(folder / "steps.jsonl")
         self._steps_under: tuple[int, Plan] | None = None
-        self._warned_of_loss = False
+        self._warned_of_loss = self._stalled = False
+        self.background = Background("logs")
+        """For any other work on the log disk."""
         self.event_listeners: list[Callable[[Entry], None]] = []
         self.step_listeners: list[Callable[[Entry], None]] = []
 
@@ -50,7 +53,16 @@ class Journal:
 
     def amend(self, facts: Entry) -> None:
         """Add to run.json."""
-        amend(self.folder, facts)
+        self.background.submit(lambda: amend(self.folder, facts))
+
+    def watch_disk(self) -> None:
+        blocked = max(self._events.blocked_seconds, self._steps.blocked_seconds) > _STALL_SECONDS
+        if blocked and not self._stalled:
+            message = (
+                f"{self.folder} does not answer. Training goes on, and its logs wait in memory"
+            )
+            self.event("logs_stalled", message, "warning")
+        self._stalled = blocked
 
     def step(self, finished: FinishedStep) -> None:
         step = finished.measured
@@ -79,3 +91,4 @@ class Journal:
     def close(self) -> None:
         self._events.close()
         self._steps.close()
+        self.background.flush(_STALL_SECONDS)

@@ -3,26 +3,29 @@
 It is told the time and reads the roster; all that it decides ends up in the record's order.
 """
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
 from typing import Protocol
 
-from failslow.config.job import DEFAULT_MAX_RESTARTS, Job
-from failslow.control import resume as resuming
+from failslow.config.job import Job
+from failslow.control import outcome, recovery
+from failslow.control.checkpoint_folder import CheckpointFolder
 from failslow.control.journal import Journal
-from failslow.control.record import Ending, Record, Stage, bundled_facts
-from failslow.control.requests import Request
+from failslow.control.launcher import CannotLaunch, Launcher
+from failslow.control.record import Divergence, Ending, Record, Stage
+from failslow.control.recovery import Recovery
 from failslow.control.roster import Roster
 from failslow.control.vigil import Vigil
 from failslow.layout import Plan
-from failslow.measure import Step
-from failslow.protocol import Failure, Launch, NodeStatus, Resume, Stop, Stopped, Workers
-from failslow.storage.checkpoints import CheckpointStore
+from failslow.measure import Communicator, Step
+from failslow.protocol import Failure, NodeStatus, Resume, Stop, Stopped, Workers
 
-_LONGEST_BACK_OFF_SECONDS = 60
 _DIAGNOSIS_SECONDS = 10
 # A network file system may take a moment to show the token to other nodes.
 _TOKEN_SECONDS = 2.5
+# For workers to flush their trackers once the state is safe, and for all to report a bad step.
+_LEAVING_SECONDS, _DIVERGED_SECONDS = 60, 1
+# A call that an exited rank never made is given this long to turn out harmless.
+_STRANDED_SECONDS = 10
 
 
 class Listener(Protocol):
@@ -38,6 +41,9 @@ class Listener(Protocol):
     def generation_cleared(self) -> None:
         """Its workers are gone, and no more of its steps will be reported."""
 
+    def communicators(self) -> Mapping[int, Communicator]:
+        """The current generation's."""
+
 
 class Lifecycle:
     def __init__(
@@ -48,10 +54,12 @@ class Lifecycle:
         vigil: Vigil,
         journal: Journal,
         listener: Listener,
+        folder: CheckpointFolder,
     ) -> None:
         self._job, self._record, self._roster, self._vigil = job, record, roster, vigil
         self._journal, self._listener = journal, listener
-        self._store = CheckpointStore(job.ckpt_dir)
+        self._folder = folder
+        self._launcher = Launcher(job, record, folder, lambda: listener.settle(None))
         self._now = 0.0
 
     def tick(self, now: float) -> None:
@@ -79,7 +87,7 @@ class Lifecycle:
             record.furthest_step, record.strikes, record.first_failure = step.step, 0, ""
         first = not record.stepped
         if first:
-            record.stepped, record.resume = True, Resume()
+            record.stepped, record.resume, record.unreadable_since = True, Resume(), None
             record.instruct(keep_handover=0)
             if record.stage == Stage.STARTING:
                 self._enter(Stage.RUNNING)
@@ -90,7 +98,9 @@ class Lifecycle:
 
     def restart(self, stop: Stop) -> None:
         """Stop the workers in order, so that the next generation can take the record's target."""
-        self._record.instruct(stop=max(stop, self._record.order.stop))
+        record = self._record
+        new_split = bool(record.target and record.target.layers != record.plan.layers)
+        record.instruct(stop=max(stop, record.order.stop), new_split=new_split)
         self._enter(Stage.STOPPING)
 
     def end(self, ending: Ending) -> None:
@@ -100,7 +110,7 @@ class Lifecycle:
             return
         record.ending = ending
         self._journal.event("stop_requested", f"{ending.reason}: saving", reason=ending.reason)
-        record.instruct(stop=Stop.SAVE, stop_signal=ending.signal)
+        record.instruct(stop=Stop.SAVE, new_split=False, stop_signal=ending.signal)
         if record.stage == Stage.RUNNING:
             self._enter(Stage.STOPPING)
 
@@ -109,10 +119,14 @@ class Lifecycle:
         record, ending = self._record, self._record.ending
         if record.order.stop == Stop.NO or record.stage not in (Stage.STARTING, Stage.STOPPING):
             return
+        if not (ending and ending.problem):
+            self._journal.event("stop_declined", problem, None, step=record.step)
         if ending and ending.signal:
-            return self.exit(1, f"{ending.reason}. {problem}")
+            # They go on trying for as long as the grace lasts.
+            record.ending = ending.model_copy(update={"problem": problem})
+            return
         record.ending = None
-        record.instruct(stop=Stop.NO, stop_signal=0)
+        record.instruct(stop=Stop.NO, new_split=False, stop_signal=0)
         self._enter(Stage.RUNNING if record.stepped else Stage.STARTING)
         self._give_up_target(problem)
 
@@ -146,14 +160,17 @@ class Lifecycle:
         elif ending and ending.deadline and self._now > ending.deadline:
             grace = self._job.settings.grace
             late = f"No save was done within --grace {grace:g}"
-            self.exit(ending.code or 1, f"{ending.reason}. {late}")
+            if ending.problem:
+                self.exit(1, f"{ending.reason}. {late}. {ending.problem}")
+            else:
+                self.exit(ending.code or 1, f"{ending.reason}. {late}")
 
     def _under_way(self) -> bool:
         return bool(self._record.generation) or self._roster.has_veterans()
 
     def _end_without_saving(self, ending: Ending) -> None:
         """No workers hold any state that could be saved."""
-        saved = max(self._store.steps(), default=0)
+        saved = self._record.saved_step
         made = max(self._record.step, self._record.furthest_step)
         if made <= saved or self._job.kind == "script":
             return self.exit(ending.code, f"{ending.reason}, with nothing new to save")
@@ -201,68 +218,14 @@ class Lifecycle:
         self._listener.node_replaced(node)
 
     def _launch(self, nodes: list[NodeStatus], shared: bool) -> None:
-        record, job = self._record, self._job
-        plan = record.target or record.plan
-        first_node = plan.slot_of(0) // job.nproc_per_node
-        if not nodes[first_node].free_port:
-            if self._now - record.entered_at > job.settings.join_timeout:
-                self.exit(1, f"No port of --master-port is free on node {first_node}. Widen it")
-            return
-        seen = (node.workers.generation for node in nodes)
-        generation = max(record.generation, self._store.fenced_generation(), *seen) + 1
         try:
-            # Only once the fence has moved is it certain which checkpoint is the newest.
-            self._store.hand_fence_to(generation)
-            record.resume = resuming.choose(job, record.resume, nodes, self._store, self._journal)
-        except (resuming.NothingToResume, OSError) as error:
+            launched = self._launcher.launch(nodes, shared, self._now)
+        except CannotLaunch as error:
             return self.exit(1, str(error))
-        if record.resume.source == "nothing":
-            plan = self._with_first_split(plan)
-            if plan.slot_of(0) // job.nproc_per_node != first_node:
-                return self._launch(nodes, shared)
-        self._vigil.launching(nodes, shared)
-        launch = Launch(
-            generation=generation,
-            plan=plan,
-            resume=record.resume,
-            rendezvous_addr=_address_of(nodes, first_node),
-            rendezvous_port=nodes[first_node].free_port,
-            shared_checkpoints=shared,
-        )
-        test = record.order.directives.test if not record.generation else None
-        record.direct(micro_batches=plan.micro_batches, test=test)
-        record.instruct(
-            intent="run",
-            launch=launch,
-            stop=Stop.SAVE if record.ending else Stop.NO,
-            keep_handover=record.resume.generation,
-            device_timing=job.settings.device_timing and record.resume.step < record.timed_until,
-        )
-        record.step, record.suspicion = record.resume.step, ""
-        record.stepped = record.announced = False
-        if record.resume.source != "memory":
-            record.durable_at = self._now
-        self._vigil.deadlines.restart(self._now)
-        self._enter(Stage.STARTING)
-
-    def _with_first_split(self, plan: Plan) -> Plan:
-        """Fresh weights depend on the split, so layers move only once there are weights to move."""
-        record, facts = self._record, bundled_facts(self._job)
-        layers = facts.plan.layers if facts else ()
-        if plan.layers == layers:
-            return plan
-        record.target = None
-        if record.active and not record.active.nodes:
-            record.queue.insert(0, record.active)
-            record.active = None
-        elif record.active:
-            self._listener.settle(None)
-        if record.held and record.plan.layers != layers:
-            record.queue.insert(0, Request(action="restart", change=Plan(record.plan.layers)))
-        record.fallbacks = []
-        if facts:  # A script says what its own split is once it has started.
-            record.plan = replace(record.plan, layers=layers)
-        return replace(record.plan, layers=layers)
+        if launched:
+            self._vigil.launching(nodes, shared)
+            self._vigil.deadlines.restart(self._now)
+            self._enter(Stage.STARTING)
 
     def _watch(self) -> None:
         record, workers = self._record, self._workers()
@@ -274,6 +237,8 @@ class Lifecycle:
                 return self._begin_clearing()
         if any(each and each.failures for each in workers):
             return self._begin_clearing()
+        if self._has_nothing_left_to_do(workers):
+            return self._begin_clearing()
         nothing_to_save = not record.stepped and record.resume.source != "memory"
         if record.ending and nothing_to_save and record.facts and record.facts.resumes:
             if not any(each and each.facts for each in workers):
@@ -281,9 +246,23 @@ class Lifecycle:
         match self._vigil.look(workers, self._now):
             case "lost":
                 self._begin_clearing()
+            case "hang" if outcome.first_exit(workers):
+                self._begin_clearing()
             case "hang":
                 record.instruct(intent="diagnose")
                 self._enter(Stage.DIAGNOSING)
+
+    def _has_nothing_left_to_do(self, workers: list[Workers | None]) -> bool:
+        record, secured = self._record, outcome.secured_state(workers)
+        if any(each and each.diverged for each in workers):
+            record.clear_at = record.clear_at or self._now + _DIVERGED_SECONDS
+        elif secured and (self._job.trainer or not (secured.finished or secured.own_reason)):
+            patience = min(_LEAVING_SECONDS, self._job.settings.phase_timeout or _LEAVING_SECONDS)
+            record.clear_at = record.clear_at or self._now + patience
+        elif self._vigil.deadlines.quiet(self._now) > _STRANDED_SECONDS:
+            if outcome.first_exit(workers):
+                return bool(outcome.awaited_exit(workers, self._listener.communicators()))
+        return bool(record.clear_at and self._now >= record.clear_at)
 
     def _diagnose(self) -> None:
         workers = self._workers()
@@ -307,52 +286,78 @@ class Lifecycle:
                     return
         self._listener.generation_cleared()
         workers = self._workers()
-        stops = [each.stopped for each in workers if each and each.stopped]
-        # A script may have been in the middle of its work after training, such as an export.
-        cut_short = not self._job.trainer and any(
-            each and each.alive and each.stopped and each.stopped.finished for each in workers
-        )
         self._enter(Stage.GATHERING)
-        if len(stops) == len(workers) and not cut_short:
-            self._after_stop(max(stops, key=lambda stopped: stopped.problem))
+        layout = record.facts.layout if record.facts else self._job.layout
+        if found := outcome.divergence(workers, layout):
+            self._after_divergence(found)
+        elif stopped := self._how_it_stopped(workers):
+            if any(each and each.failures for each in workers):
+                self._vigil.name_failure(workers, absent)
+            self._after_stop(stopped)
         else:
-            self._after_failure(*self._vigil.name_failure(workers, absent))
+            story, failure = self._vigil.name_failure(outcome.blame_early_exit(workers), absent)
+            self._recover(recovery.after_failure(self._job, record, story, failure), failure)
+
+    def _how_it_stopped(self, workers: list[Workers | None]) -> Stopped | None:
+        """None if the generation has failed."""
+        stops = [each.stopped for each in workers if each and each.stopped]
+        whole = len(stops) == len(workers)
+        stopped = max(stops, key=lambda each: each.problem) if whole else None
+        stopped = (
+            stopped or outcome.secured_state(workers) or outcome.saved_as_ordered(self._record)
+        )
+        if stopped and stopped.finished and not self._job.trainer:
+            # A script may have been in the middle of its work after training, such as an export.
+            return stopped if whole and not any(each and each.alive for each in workers) else None
+        return stopped
 
     def _after_stop(self, stopped: Stopped) -> None:
         record, launch = self._record, self._record.order.launch
         assert launch
-        ending, step = record.ending, stopped.step or record.step
-        record.step = step
+        record.step = stopped.step or record.step
         if stopped.state == "memory" or (stopped.state == "disk" and not launch.shared_checkpoints):
-            record.resume = Resume(source="memory", step=step, generation=record.generation)
+            record.resume = Resume(source="memory", step=record.step, generation=record.generation)
         elif stopped.state == "disk":
-            record.resume = Resume()
+            record.resume, record.saved_step = Resume(), record.step
         record.instruct(keep_handover=record.resume.generation)
-        saved = f" at step {step}"
-        if stopped.state == "disk" and launch.shared_checkpoints:
-            saved += f", saved in {self._job.ckpt_dir}"
-        elif stopped.state == "disk":
-            saved += f". To resume, copy every node's {self._job.ckpt_dir}/parts into one folder"
-        if stopped.problem:
-            self._after_failed_save(stopped)
-        elif stopped.finished and self._job.settings.on_success:
-            self._enter(Stage.FINISHING)
-        elif stopped.finished and not record.furthest_step and self._job.trainer:
-            self.exit(0, f"Training had already finished{saved}. Raise --iter to go on")
-        elif stopped.finished:
-            self.exit(0, f"Training finished{saved}")
-        elif ending and stopped.state != "memory":
-            self.exit(ending.code, ending.reason + saved)
-        elif stopped.own_reason:
-            self.exit(0, stopped.own_reason + saved)
-        elif record.active:
-            record.reason = record.active.reason
-            self._swap_drained_nodes()
-        elif ending or (record.facts and record.facts.resumes):
-            record.reason = ending.reason if ending else "a worker was signalled, and saved"
+        self._recover(recovery.after_stop(self._job, record, stopped))
+
+    def _after_divergence(self, found: Divergence) -> None:
+        # An earlier one still stands if the job has not got past it.
+        found.rolled_back = bool(self._record.divergence)
+        decided = recovery.after_divergence(self._job, self._record, found)
+        self._record.divergence = found.model_copy(update={"rolled_back": True})
+        if decided.diverged:
+            self._journal.event("loss_diverged", decided.reason, None, **found.model_dump())
         else:
-            record.reason = "a worker was signalled, and the script does not resume"
-            self._strike(record.reason)
+            message = f"At step {found.step}, {found.reason}"
+            self._journal.event("loss_not_finite", message, "warning", **found.model_dump())
+        self._recover(decided)
+
+    def _recover(self, decided: Recovery, failure: Failure | None = None) -> None:
+        record, launch = self._record, self._record.order.launch
+        assert launch
+        if decided.exit_code is not None:
+            return self.exit(decided.exit_code, decided.reason)
+        if decided.runs_on_success:
+            return self._enter(Stage.FINISHING)
+        record.reason, record.not_before = decided.reason, self._now + decided.back_off_seconds
+        if decided.counts_as_failure:
+            record.strikes += 1
+            record.first_failure = record.first_failure or decided.reason
+        if decided.refusal:
+            self._give_up_target(decided.refusal, decided.out_of_memory)
+        if decided.reverts_plan:
+            given_up, record.plan = record.plan, record.fallbacks.pop()
+            self._listener.ran_out_of_memory(given_up, record.plan)
+        if decided.checkpoint_damaged and failure:
+            record.damaged = (launch.resume.step, failure.summary)
+        if decided.checkpoint_unreadable and failure:
+            self._folder.cannot_read(failure.summary, self._now)
+        if decided.drops_memory:
+            record.resume = Resume()
+        if decided.swaps_drained_nodes:
+            self._swap_drained_nodes()
 
     def _swap_drained_nodes(self) -> None:
         assert self._record.active
@@ -363,73 +368,6 @@ class Lifecycle:
             else:
                 return self._give_up_target("The spare has gone")
 
-    def _after_failed_save(self, stopped: Stopped) -> None:
-        record, ending = self._record, self._record.ending
-        problem = f"Step {record.step} could not be saved: {stopped.problem}"
-        if ending and (ending.signal or stopped.state != "memory"):
-            # Orchestrators start a job again after 128 + N, which an operator's stop must not do.
-            resumes = record.facts and record.facts.resumes
-            code = 1 if resumes or not ending.signal else 128 + ending.signal
-            return self.exit(code, f"{ending.reason}. {problem}")
-        # The state is safe in memory, so the job goes on, or tries its last save again.
-        record.ending, record.reason = None, problem
-        self._give_up_target(problem)
-        if stopped.finished or stopped.state != "memory":
-            self._strike(problem)
-
-    def _after_failure(self, story: str, failure: Failure | None) -> None:
-        record, launch = self._record, self._record.order.launch
-        assert launch
-        cause, record.reason = failure.cause if failure else None, story
-        on_trial = launch.plan == record.target != record.plan and not record.stepped
-        if record.ending and record.resume.source != "memory":
-            code = record.ending.code if record.ending.signal else 1
-            self.exit(code, f"{record.ending.reason}, but nothing was saved: {story}")
-        elif cause == "input" and not on_trial and record.resume.source != "memory":
-            self.exit(1 if record.furthest_step else 2, story)
-        elif failure and cause == "state" and launch.resume.source == "disk":
-            if not launch.shared_checkpoints:
-                return self.exit(1, f"{story}. All nodes need the same checkpoint folder")
-            resuming.discard(self._store, launch.resume.step, failure.summary, self._journal)
-        elif on_trial:
-            refusal = f"The new workers could not make a step, so the old plan stays: {story}"
-            self._give_up_target(refusal, out_of_memory=cause == "memory")
-            record.reason = refusal
-        elif cause == "memory" and record.active and record.active.action == "rebalance":
-            self._give_up_target(f"The old micro-batches stay: {story}", out_of_memory=True)
-        elif cause == "memory" and record.fallbacks and record.resume.source != "memory":
-            given_up, record.plan = record.plan, record.fallbacks.pop()
-            self._listener.ran_out_of_memory(given_up, record.plan)
-        else:
-            if cause == "state":
-                record.resume = Resume()
-            if record.active and record.active.nodes and record.stepped:
-                self._swap_drained_nodes()
-            self._strike(story)
-
     def _give_up_target(self, why: str, out_of_memory: bool = False) -> None:
         self._record.target = None
         self._listener.settle(why, out_of_memory)
-
-    def _strike(self, story: str) -> None:
-        record, allowed = self._record, self._job.settings.max_restarts
-        if allowed is None:
-            resumes = record.facts.resumes if record.facts else self._job.kind == "megatron"
-            allowed = DEFAULT_MAX_RESTARTS if resumes else 0
-        record.strikes += 1
-        record.first_failure = record.first_failure or story
-        if record.strikes > allowed:
-            return self.exit(
-                1, f"Gave up after {allowed} restart(s). The first failure: {record.first_failure}"
-            )
-        if record.strikes > 1:
-            record.not_before = self._now + min(
-                _LONGEST_BACK_OFF_SECONDS, 2 ** (record.strikes - 2)
-            )
-
-
-def _address_of(nodes: list[NodeStatus], node: int) -> str:
-    """Node 0's supervisor reaches Redis over loopback, so only the others know its address."""
-    if nodes[node].node != 0:
-        return nodes[node].address
-    return next((other.master_seen_as for other in nodes if other.node != 0), nodes[node].address)

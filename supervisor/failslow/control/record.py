@@ -12,7 +12,7 @@ from failslow.control.requests import Request
 from failslow.layout import Plan, even_split
 from failslow.protocol import Drill, Facts, Order, Resume
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.storage.files import write_atomically
+from failslow.storage.files import patiently, write_atomically
 
 _MOST_FALLBACKS = 4
 
@@ -43,14 +43,17 @@ class RunState(BaseModel):
     @classmethod
     def load(cls, store: CheckpointStore) -> "RunState | None":
         try:
-            return cls.model_validate_json((store.private / "state.json").read_bytes())
+            return cls.model_validate_json(patiently((store.private / "state.json").read_bytes))
         except (OSError, ValidationError):
             return None
 
-    def save(self, store: CheckpointStore) -> None:
-        # Checkpoints carry their plan too, so a full disk costs little here.
-        with contextlib.suppress(OSError):
+    def save(self, store: CheckpointStore) -> bool:
+        """False if that failed. Checkpoints carry their plan too, so it costs little."""
+        try:
             write_atomically(store.private / "state.json", self.model_dump_json(), durable=False)
+        except OSError:
+            return False
+        return True
 
 
 class Stage(StrEnum):
@@ -74,6 +77,18 @@ class Ending(BaseModel):
     signal: int = 0
     deadline: float | None = None
     excluded_hosts: tuple[str, ...] = ()
+    problem: str = ""
+    """Why the workers could not save so far."""
+
+
+class Divergence(BaseModel):
+    """A step that was not finite, until the job has got past it."""
+
+    step: int
+    ranks: tuple[int, ...]
+    reason: str
+    rolled_back: bool = False
+    """The job has gone back to its last good state for it."""
 
 
 class Record(BaseModel):
@@ -113,6 +128,17 @@ class Record(BaseModel):
     """The first since then."""
     suspicion: str = ""
     """A hang or a lost node, which explains the workers' deaths that follow."""
+    divergence: Divergence | None = None
+    clear_at: float | None = None
+    """The workers have nothing more to do, and are killed then if they have not all said so."""
+    saved_step: int = 0
+    """That of the newest checkpoint that is known to have been whole."""
+    damaged: tuple[int, str] | None = None
+    """A checkpoint that the workers found damaged, and how, until it has been set aside."""
+    storage_problem: str = ""
+    """The operator has been warned of it, and nothing has been saved since."""
+    unreadable_since: float | None = None
+    """Since then, no generation could be started for want of the checkpoint folder."""
     durable_at: float = 0
     """A crash would lose the work since then."""
     hang_kills: dict[str, int] = {}
@@ -121,6 +147,8 @@ class Record(BaseModel):
     """Kernels are timed up to this step, to catch a stuck GPU if it sticks again."""
     queue: list[Request] = []
     active: Request | None = None
+    stops: list[Request] = []
+    """Operators' stops that have no answer yet."""
     ending: Ending | None = None
     drills: list[tuple[Drill, float | None]] = []
 
@@ -185,7 +213,6 @@ class RecordKeeper:
         self._start, self._store = start, CheckpointStore(start.job.ckpt_dir)
         self._path = start.memory_folder / "record.json"
         self._saved: tuple[object, ...] = ()
-        self._state: RunState | None = None
         try:
             self.record = Record.model_validate_json(self._path.read_bytes())
         except FileNotFoundError:
@@ -193,15 +220,21 @@ class RecordKeeper:
 
     def save(self) -> None:
         record = self.record
-        marks = (record.order.serial, record.stage, record.step, len(record.queue), record.held)
-        if marks == self._saved:
-            return
-        self._saved = marks
-        with contextlib.suppress(OSError):
-            write_atomically(self._path, record.model_dump_json(), durable=False)
+        # Comparing it whole would be much of a large job's work.
+        marks = (
+            *(record.order.serial, record.stage, record.step, record.held, record.saved_step),
+            *(len(record.queue), len(record.stops), record.active, record.ending),
+        )
+        if marks != self._saved:
+            self._saved = marks
+            with contextlib.suppress(OSError):
+                write_atomically(self._path, record.model_dump_json(), durable=False)
+
+    def run_state(self) -> RunState:
+        record = self.record
         # A requeued job gets other hardware, which the old plan knows nothing of.
         requeued = record.ending and record.ending.excluded_hosts and not record.held
-        state = RunState(
+        return RunState(
             run_name=self._start.run_name,
             nnodes=self._start.job.nnodes,
             plan=Plan() if requeued else record.plan,
@@ -209,15 +242,12 @@ class RecordKeeper:
             held=record.held,
             ended=record.stage == Stage.ENDED,
         )
-        if state != self._state:
-            self._state = state
-            state.save(self._store)
 
     def _begin(self, token: str, now: float) -> Record:
         store, facts = self._store, bundled_facts(self._start.job)
         self._store.write_token(token)
         earlier = RunState.load(store)
-        manifest = next(filter(None, map(store.manifest, store.steps())), None)
+        manifest = next(filter(None, map(store.manifest, patiently(store.steps))), None)
         saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
         return Record(
             # Surviving nodes compare serials, so a new supervisor must not count from 0 again.

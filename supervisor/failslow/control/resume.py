@@ -1,6 +1,5 @@
 """Choose the state that a generation starts from."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -35,10 +34,15 @@ def _looks_complete(folder: Path, vouched_for: bool) -> bool:
     return (folder / ".metadata").is_file() or (vouched_for and (folder / "metadata.json").exists())
 
 
+def is_in_memory(wanted: Resume, nodes: Sequence[NodeStatus]) -> bool:
+    return wanted.source == "memory" and all(node.handover == wanted.generation for node in nodes)
+
+
 def choose(
     job: Job, wanted: Resume, nodes: Sequence[NodeStatus], store: CheckpointStore, journal: Journal
 ) -> Resume:
-    if wanted.source == "memory" and all(node.handover == wanted.generation for node in nodes):
+    """Raises OSError where the folder cannot be read, which proves nothing about what it holds."""
+    if is_in_memory(wanted, nodes):
         return wanted
     if job.kind == "script":
         return Resume()
@@ -64,8 +68,12 @@ def choose(
         if parts and parts[0] > step:
             message = f"Going on from step {step}, though step {parts[0]} is in parts. {advice}"
             journal.event("checkpoint_skipped", message, "warning", step=parts[0])
-        with contextlib.suppress(OSError):
+        try:
             store.track(step)
+        except OSError:
+            # The bundled trainer is told its step, but Megatron would load another.
+            if job.kind == "megatron" and tracker != str(step):
+                raise
         return Resume(source="disk", step=step)
     if parts:
         raise NothingToResume(

@@ -4,6 +4,8 @@ import contextlib
 import os
 import select
 import threading
+import time
+from collections.abc import Callable
 from pathlib import Path
 
 _BACKLOG_BYTES = 4 << 20
@@ -14,17 +16,31 @@ class BackgroundWriter:
     """What a full, slow or hung destination cannot take is dropped.
 
     A file that passes `limit_bytes` is renamed to end in `.1`, replacing the one before.
+    `first` runs in the background before anything is written.
     """
 
-    def __init__(self, target: Path | int, limit_bytes: int | None = None) -> None:
+    def __init__(
+        self,
+        target: Path | int,
+        limit_bytes: int | None = None,
+        first: Callable[[], object] | None = None,
+    ) -> None:
         self._target, self._limit_bytes = target, limit_bytes
         self._descriptor = target if isinstance(target, int) else None
         self._backlog = bytearray()
         self._changed = threading.Condition()
         self._closing = self._cut_off = False
         self.lost_bytes = 0
-        self._thread = threading.Thread(target=self._drain, name="writer", daemon=True)
+        self._busy_since: float | None = None
+        self._thread = threading.Thread(
+            target=self._drain, args=[first], name="writer", daemon=True
+        )
         self._thread.start()
+
+    @property
+    def blocked_seconds(self) -> float:
+        since = self._busy_since
+        return time.monotonic() - since if since else 0.0
 
     def write(self, data: bytes) -> None:
         with self._changed:
@@ -40,18 +56,22 @@ class BackgroundWriter:
             self._changed.notify()
         self._thread.join(_CLOSE_SECONDS)
 
-    def _drain(self) -> None:
+    def _drain(self, first: Callable[[], object] | None) -> None:
+        if first:
+            first()
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._backlog or self._closing)
                 data, self._backlog = self._backlog, bytearray()
             if not data:
                 break
+            self._busy_since = time.monotonic()
             try:
                 self._append(data)
             except OSError:
                 self.lost_bytes += len(data)
                 self._cut_off = True
+            self._busy_since = None
         self._close_file()
 
     def _append(self, data: bytearray) -> None:

@@ -1,5 +1,6 @@
 """Make this node's workers match the controller's order, and report how they stand."""
 
+import functools
 import shutil
 import signal
 import socket
@@ -18,6 +19,7 @@ from failslow.logs.writer import BackgroundWriter
 from failslow.node.crew import Crew, Site
 from failslow.node.environment import is_preloaded
 from failslow.node.failures import signal_name
+from failslow.node.files import HandoverCleaner, SharingCheck
 from failslow.node.loop import Loop
 from failslow.node.network import PortReserve
 from failslow.node.pool import Pool
@@ -26,7 +28,7 @@ from failslow.node.services import Services
 from failslow.node.uplink import Uplink
 from failslow.protocol import HEARTBEAT_SECONDS, Directives, NodeStatus, Order, Stop, Workers
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.worker_protocol import Assignment, Command, handover_folder
+from failslow.worker_protocol import Assignment, Command
 
 log = structlog.get_logger()
 
@@ -61,7 +63,8 @@ class Agent:
     ) -> None:
         self._job, self._id, self._memory_folder = job, agent_id, memory_folder
         self._loop, self._uplink, self._console, self._services = loop, uplink, console, services
-        self._store = CheckpointStore(job.ckpt_dir)
+        self._sharing = SharingCheck(CheckpointStore(job.ckpt_dir), loop.wake)
+        self._handovers = HandoverCleaner(memory_folder, loop.wake)
         ports = job.settings.master_port
         self._ports = PortReserve(port_range(ports) if ports else None)
         self._pool = Pool(job, loop, env, self._write_output) if is_preloaded(job) else None
@@ -72,7 +75,7 @@ class Agent:
         self._log_folder: Path | None = None
         self._output: BackgroundWriter | None = None
         self._early_output = bytearray()
-        self._shares_checkpoints = self._was_warm = False
+        self._readiness: tuple[bool, ...] = ()
         self._signal = 0
         self._departure: _Departure | None = None
         self._next_beat = self._next_notice = self._signalled_at = 0.0
@@ -139,8 +142,7 @@ class Agent:
             self._depart(
                 128 + order.stop_signal, reason, self._job.settings.grace + _VERDICT_SECONDS
             )
-        if not self._shares_checkpoints:
-            self._shares_checkpoints = self._store.has_token(order.folder_token)
+        self._sharing.look(order.folder_token)
         if node is not None and not self._log_folder:
             self._open_logs(node)
         if self._crew:
@@ -151,18 +153,18 @@ class Agent:
                 self._crew.diagnose()
             self._crew.telemetry.set_device_timing(order.device_timing)
         latest = self._crew.generation if self._crew else 0
-        kept = {handover_folder(self._memory_folder, g) for g in (order.keep_handover, latest)}
-        for folder in set(self._memory_folder.glob("state-*")) - kept:
-            shutil.rmtree(folder, ignore_errors=True)
+        self._handovers.keep_only((order.keep_handover, latest))
 
     def _open_logs(self, node: int) -> None:
         job = self._job
         self._log_folder = log_folders.node_folder(job.logdir, self._order.run_name, node)
+        create = None
         if not self._services:
-            log_folders.create(job, self._order.run_name, node, job.settings.redis_port)
+            name, port = self._order.run_name, job.settings.redis_port
+            create = functools.partial(log_folders.create, job, name, node, port)
             log.info(f"Joined as node {node}; logs are in {self._log_folder}")
         path = self._log_folder / f"megatron_output_{node}.log"
-        self._output = BackgroundWriter(path, OUTPUT_LIMIT_BYTES)
+        self._output = BackgroundWriter(path, OUTPUT_LIMIT_BYTES, first=create)
         self._output.write(bytes(self._early_output))
 
     def _write_output(self, data: bytes) -> None:
@@ -205,14 +207,17 @@ class Agent:
         if crew:
             crew.tend(self._command(order.directives), order.stop_signal or self._signal)
             news, crew.changed = crew.changed, False
-        if pool and pool.warm != self._was_warm:
-            self._was_warm, news = pool.warm, True
+        readiness = (bool(pool and pool.warm), self._sharing.shared, self._handovers.busy)
+        if readiness != self._readiness:
+            self._readiness, news = readiness, True
         return news
 
     def _command(self, directives: Directives) -> Command:
         # Without waiting for the controller, which may be gone. The ranks tell each other.
         return Command(
-            stop=Stop.SAVE if self._departure else self._order.stop, directives=directives
+            stop=Stop.SAVE if self._departure else self._order.stop,
+            directives=directives,
+            new_split=self._order.new_split and not self._departure,
         )
 
     def _launch(self, node: int) -> None:
@@ -236,8 +241,7 @@ class Agent:
     def _beat(self) -> None:
         if self._crew:
             self._crew.beat()
-        if self._order.folder_token and not self._shares_checkpoints:
-            self._shares_checkpoints = self._store.has_token(self._order.folder_token)
+        self._sharing.look(self._order.folder_token)
 
     def _status(self, leaving: bool = False) -> NodeStatus:
         kept = self._order.keep_handover
@@ -254,10 +258,11 @@ class Agent:
             warm=not self._pool or self._pool.warm,
             cannot_warm=self._pool.problem if self._pool else "",
             free_port=0 if self._working else self._ports.port(),
-            shares_checkpoints=self._shares_checkpoints,
+            shares_checkpoints=self._sharing.shared,
             shm_room=shutil.disk_usage(self._memory_folder).free,
             memory_room=host.memory_room(),
-            handover=kept if kept and handover_folder(self._memory_folder, kept).exists() else 0,
+            handover=kept if kept and self._handovers.holds(kept) else 0,
+            freeing=self._handovers.busy,
             signal=self._signal,
             leaving=leaving,
             workers=self._crew.status() if self._crew else Workers(),

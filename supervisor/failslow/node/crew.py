@@ -38,6 +38,7 @@ from failslow.worker_protocol import (
     Hello,
     StepReport,
     WorkerReport,
+    handover_mark,
 )
 
 _STACK_DUMP_SECONDS = 1.0
@@ -71,6 +72,8 @@ class Crew:
         self._outputs: list[OutputPipe] = []
         self._lines: list[RankLine] = []
         self._failures: list[Failure] = []
+        self._exits: list[Failure] = []
+        self._positions: tuple[tuple[int, ...], ...] | None = None
         self._started = self._clearing = self._signalled = self._suspended = False
         self._clean_exits = True
         self._reports = self._calls = self._activity_at_beat = 0
@@ -129,6 +132,8 @@ class Crew:
             idle = self._activity_at_beat == self._reports + self._calls
             self._activity_at_beat = self._reports + self._calls
             self._suspended = idle and bool(self._suspended_ranks())
+            stands_still = idle and self._ends_silently()
+            self._positions = self.telemetry.positions() if stands_still or self._exits else None
 
     def diagnose(self) -> None:
         """Note where each rank stands, and have it write its Python stacks to the log."""
@@ -161,6 +166,13 @@ class Crew:
             suspended=self._suspended,
             state_bytes=sum(each.state_bytes for each in ready),
             stopped=self._stopped(),
+            secured=next(
+                (s for line in self._lines if (s := line.stopped) and s.state != "nothing"), None
+            ),
+            handed_over=self._handed_over(),
+            diverged=tuple(line.diverged for line in self._lines if line.diverged),
+            exited=tuple(self._exits),
+            positions=self._positions,
             failures=tuple(self._failures[:3]),
             diagnosis=self._diagnosis[1] if self._diagnosis and dumped else None,
         )
@@ -205,6 +217,15 @@ class Crew:
             if self._clean_exits:
                 return Stopped(finished=not self._signalled)
         return None
+
+    def _handed_over(self) -> int | None:
+        """From the folder itself, as a rank may die or hang before it can say so."""
+        folder = self._assignment.handover_folder(self.generation)
+        try:
+            (step,) = {int(handover_mark(folder, rank).read_text()) for rank in self._ranks}
+        except (OSError, ValueError):
+            return None
+        return step
 
     def _start_when_warm(self) -> None:
         pool = self._site.pool
@@ -286,6 +307,10 @@ class Crew:
             crashed = min((line for line in own if line.crash), key=_crash_time, default=None)
             rank, crash = (crashed.rank, crashed.crash) if crashed else (rank, None)
             self._fail(describe_exit(rank, code, output.tail(), self._log, crash))
+        elif rank is not None and not (code or said_stopped or self._signalled or self._clearing):
+            summary = "exited with status 0 while its peers went on"
+            self._exits.append(Failure(rank=rank, time=time.time(), summary=summary, log=self._log))
+            self._positions = self.telemetry.positions()
 
     def _fail(self, failure: Failure) -> None:
         self._failures.append(failure)
@@ -300,7 +325,7 @@ class Crew:
             output.close()
         self._site.loop.unwatch(self._listener)
         self._listener.close()
-        self.telemetry.close()
+        self.telemetry.close(clean=self._clean_exits and not (self._failures or self._children))
         shutil.rmtree(self._folder, ignore_errors=True)
         self.alive, self._suspended, self.changed = False, False, True
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pydantic import ValidationError
 
 from failslow.node.loop import Loop
-from failslow.protocol import Phase, Stopped
+from failslow.protocol import Diverged, Phase, Stopped
 from failslow.worker_protocol import (
     WORKER_REPORTS,
     Command,
@@ -47,6 +47,7 @@ class RankLine:
         self.stepped = self.reports_steps = False
         self.ready: Ready | None = None
         self.stopped: Stopped | None = None
+        self.diverged: Diverged | None = None
         self.crash: Crash | None = None
         loop.watch(connection, self.read)
 
@@ -100,6 +101,8 @@ class RankLine:
                 self.ready = report
             case Stopped():
                 self.stopped = report
+            case Diverged():
+                self.diverged = report
             case Crash():
                 self.crash = report
         self._on_report(self, report)

@@ -10,8 +10,10 @@ import structlog
 from failslow.control.access import PASSWORD_VARIABLE
 from failslow.control.record import ControllerStart
 from failslow.control.server import RedisServer
+from failslow.logs.writer import BackgroundWriter
 from failslow.node.loop import Loop
 from failslow.node.network import is_free
+from failslow.node.output import OutputPipe
 from failslow.storage.lease import Lease
 
 log = structlog.get_logger()
@@ -46,6 +48,9 @@ class Services:
     ) -> None:
         self._loop, self._server, self._start, self.lease = loop, server, start, lease
         self._redis, self._controller = _Service("Redis"), _Service("The controller")
+        # Redis would stop answering if it had to wait for the log disk itself.
+        self._redis_log = BackgroundWriter(start.log_folder / "redis.log")
+        self._redis_log.write(b"\n")
         self.finished = False
         """The controller has seen the job to its end."""
 
@@ -70,10 +75,7 @@ class Services:
         # Through a pipe, the configuration is on no command line and in no file.
         os.write(writer, self._server.configuration().encode())
         os.close(writer)
-        try:
-            output = os.open(self._start.log_folder / "redis.log", _APPEND, 0o666)
-        except OSError:
-            output = os.open(os.devnull, os.O_WRONLY)
+        output = OutputPipe(self._loop, "redis", self._redis_log.write)
         self._redis.began()
         self._loop.spawn(
             [self._server.program, "-"],
@@ -81,12 +83,12 @@ class Services:
             {"LC_ALL": "C", **_library_path()},
             service=True,
             stdin=reader,
-            stdout=output,
-            stderr=output,
+            stdout=output.writer,
+            stderr=output.writer,
             cwd=self._start.memory_folder,
         )
         os.close(reader)
-        os.close(output)
+        os.close(output.writer)
 
     def _redis_died(self, code: int) -> None:
         self._redis.died(code)
@@ -110,9 +112,6 @@ class Services:
         self.finished = code == 0
         if code:
             log.warning("The controller has failed, and is being started again. Training goes on")
-
-
-_APPEND = os.O_WRONLY | os.O_APPEND | os.O_CREAT
 
 
 def _library_path() -> dict[str, str]:

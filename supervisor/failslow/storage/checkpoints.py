@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from failslow.errors import UserError
 from failslow.layout import Layout, Plan
-from failslow.storage.files import sync, write_atomically
+from failslow.storage.files import names_in, patiently, sync, write_atomically
 
 FORMAT = 1
 MANIFEST = "failslow.json"
@@ -42,6 +42,8 @@ class Manifest(BaseModel):
     layout: Layout
     plan: Plan
     files: dict[str, FileSum]
+    any_split: bool = True
+    """False if it loads only at the plan's split of the layers."""
 
 
 def checksum(path: Path) -> FileSum:
@@ -62,18 +64,35 @@ class CheckpointStore:
 
     def steps(self) -> list[int]:
         """The published checkpoints, newest first."""
-        matches = (_NAME.fullmatch(path.name) for path in self.folder.glob("iter_*"))
+        matches = map(_NAME.fullmatch, names_in(self.folder))
         return sorted((int(match[1]) for match in matches if match), reverse=True)
 
-    def manifest(self, step: int) -> Manifest | None:
+    def read_manifest(self, step: int) -> Manifest | None:
+        """None if it is missing or torn. An error in reading it is raised, and proves neither."""
         try:
             return Manifest.model_validate_json((self.path(step) / MANIFEST).read_bytes())
-        except (OSError, ValidationError):
+        except (FileNotFoundError, NotADirectoryError, ValidationError):
+            return None
+
+    def manifest(self, step: int) -> Manifest | None:
+        """None if it cannot be had, for whatever reason."""
+        try:
+            return self.read_manifest(step)
+        except OSError:
             return None
 
     def damage(self, step: int) -> str | None:
-        """What is visibly wrong with a checkpoint. Workers compare the checksums as they load."""
-        manifest = self.manifest(step)
+        """What is visibly wrong with a checkpoint. Workers compare the checksums as they load.
+
+        Raises OSError if that cannot be told.
+        """
+        found = self._visible_damage(step)
+        # Files are also missing when the whole folder has gone for a moment.
+        self.path(step).stat()
+        return found and self._visible_damage(step)
+
+    def _visible_damage(self, step: int) -> str | None:
+        manifest = self.read_manifest(step)
         if manifest is None:
             return f"{MANIFEST} is missing or unreadable"
         for name, expected in manifest.files.items():
@@ -90,7 +109,13 @@ class CheckpointStore:
 
     def check_model(self, identity: dict[str, Any]) -> None:
         """Refuse a folder that the bundled trainer could not resume from. Changes nothing."""
-        manifests = [manifest for step in self.steps() if (manifest := self.manifest(step))]
+        try:
+            manifests = patiently(lambda: list(filter(None, map(self.read_manifest, self.steps()))))
+        except OSError as error:
+            raise UserError(
+                f"Cannot read {error.filename}: {error.strerror}. It was left as it is. Check its "
+                "file system, or choose another --ckpt-dir."
+            ) from error
         advice = "It was left as it is. Choose another --ckpt-dir"
         if not manifests and (self.steps() or (self.folder / TRACKER).exists()):
             raise UserError(
@@ -114,7 +139,7 @@ class CheckpointStore:
         return self.private / f"fence-{generation}"
 
     def fenced_generation(self) -> int:
-        endings = (path.name.removeprefix("fence-") for path in self.private.glob("fence-*"))
+        endings = (name.partition("fence-")[2] for name in names_in(self.private))
         return max((int(ending) for ending in endings if ending.isdecimal()), default=0)
 
     def hand_fence_to(self, generation: int) -> None:
@@ -125,7 +150,8 @@ class CheckpointStore:
         else:
             fence.mkdir(parents=True)
         for leftover in (*fence.iterdir(), *self.private.glob("staging-*")):
-            shutil.rmtree(leftover, ignore_errors=True)
+            if leftover != self.staging(generation):
+                shutil.rmtree(leftover, ignore_errors=True)
 
     def staging(self, generation: int) -> Path:
         """Where a generation writes `iter_N` folders before it publishes them."""
@@ -143,7 +169,8 @@ class CheckpointStore:
         try:
             fenced.rename(target)
         except FileNotFoundError as error:
-            raise Fenced(f"generation {generation} may no longer publish") from error
+            self._raise_if_fenced(generation, error)
+            raise
         sync(self.folder)
         # The checkpoint stands without the tracker, which the controller repairs.
         with contextlib.suppress(OSError):
@@ -167,6 +194,12 @@ class CheckpointStore:
         try:
             return folder.rename(self._fence(generation) / name)
         except FileNotFoundError as error:
+            self._raise_if_fenced(generation, error)
+            raise
+
+    def _raise_if_fenced(self, generation: int, error: OSError) -> None:
+        """A fence is also missing from a folder that has been deleted."""
+        if self.fenced_generation() > generation:
             raise Fenced(f"generation {generation} may no longer publish") from error
 
     def write_token(self, token: str) -> None:

@@ -1,10 +1,38 @@
-"""Writes that a crash cannot leave half done."""
+"""Writes that a crash cannot leave half done, and reads that outlast a hiccup."""
 
 import os
 import tempfile
+import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
 from failslow.errors import UserError
+
+_PATIENCE_SECONDS = 30
+
+Result = TypeVar("Result")
+
+
+def patiently(read: Callable[[], Result]) -> Result:
+    """Try again for a while after an error that a file server's hiccup would explain."""
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    while True:
+        try:
+            return read()
+        except OSError as error:
+            final = isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError)
+            if final or time.monotonic() > deadline:
+                raise
+        time.sleep(0.5)
+
+
+def names_in(folder: Path) -> list[str]:
+    """None in a missing folder. Unlike glob, it does not take an unreadable one for empty."""
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
 
 
 def sync(path: Path) -> None:

@@ -39,6 +39,9 @@ class Lease:
     def __init__(self, folder: Path, patience: float) -> None:
         """Take the lease. A holder on another host has `patience` seconds to show that it lives."""
         self._folder = folder
+        pid = os.getpid()
+        me = {"host": socket.gethostname(), "space": _process_space(), "pid": pid}
+        self._text = json.dumps({"format": 1, **me, "started": _start_ticks(pid)})
         self._released = threading.Event()
         self.lost = False
         """Another run took over, because this one had been silent for too long."""
@@ -51,10 +54,8 @@ class Lease:
                     "Stop that job, or choose another --ckpt-dir."
                 )
             self._number = latest + 1
-            with contextlib.suppress(FileExistsError), self._file(self._number).open("x") as file:
-                pid = os.getpid()
-                me = {"host": socket.gethostname(), "space": _process_space(), "pid": pid}
-                json.dump({"format": 1, **me, "started": _start_ticks(pid)}, file)
+            with contextlib.suppress(FileExistsError):
+                self._create()
                 break
         self._file(latest).unlink(missing_ok=True)
         threading.Thread(target=self._renew, name="lease", daemon=True).start()
@@ -64,6 +65,10 @@ class Lease:
         if not self.lost:
             with contextlib.suppress(OSError):
                 self._file(self._number).write_text('{"format": 1, "released": true}')
+
+    def _create(self) -> None:
+        with self._file(self._number).open("x") as file:
+            file.write(self._text)
 
     def _file(self, number: int) -> Path:
         return self._folder / f"lease.{number}"
@@ -75,8 +80,18 @@ class Lease:
     def _renew(self) -> None:
         while not self._released.wait(_RENEW_SECONDS) and not self.lost:
             with contextlib.suppress(OSError):
-                self.lost = self._latest() > self._number
+                if not self._latest():
+                    # The folder has been deleted, and the job goes on in a new one.
+                    self._folder.mkdir(parents=True, exist_ok=True)
+                    self._create()
+                self.lost = self._taken_over()
                 os.utime(self._file(self._number))
+
+    def _taken_over(self) -> bool:
+        """In a folder that was deleted, another job's numbers begin again from 1."""
+        latest = self._latest()
+        text = self._file(latest).read_text()
+        return latest > self._number or text not in ("", self._text)
 
     @staticmethod
     def _living_holder(path: Path, patience: float) -> str | None:

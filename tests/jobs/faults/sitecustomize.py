@@ -1,6 +1,7 @@
 """Make a worker misbehave in its optimizer step while the file TEST_FAULT names exists.
 
 The file holds JSON: what to `do`, and who does it, by `rank`, split of `layers` or `tokens` a step.
+With `step`, it waits for that step.
 """
 
 import json
@@ -15,7 +16,7 @@ def stuck_in_a_driver():
     time.sleep(3600)
 
 
-def misbehave(tokens):
+def misbehave(tokens, optimizer):
     path = Path(os.environ["TEST_FAULT"])
     try:
         fault = json.loads(path.read_text())
@@ -24,6 +25,7 @@ def misbehave(tokens):
     assignment = json.loads(Path(os.environ["FAILSLOW_ASSIGNMENT"]).read_text())
     facts = {"rank": int(os.environ["RANK"]), "layers": assignment["launch"]["plan"]["layers"]}
     facts["tokens"] = tokens
+    facts["step"] = int(next(iter(optimizer.state.values()))["step"]) + 1
     if any(fault.get(name, value) != value for name, value in facts.items()):
         return
     if not fault.get("again"):
@@ -32,6 +34,10 @@ def misbehave(tokens):
         raise RuntimeError("CUDA out of memory")
     if fault["do"] == "raise":
         raise ValueError("the first failure")
+    if fault["do"] == "overflow":
+        optimizer.param_groups[0]["params"][0].grad.fill_(float("inf"))
+    if fault["do"] == "pause":
+        time.sleep(fault["seconds"])
     if fault["do"] == "hang":
         stuck_in_a_driver()
     if fault["do"] == "leave an orphan":
@@ -51,8 +57,8 @@ def arm():
             counted.append(tokens)
             count_tokens(stopwatch, tokens)
 
-        def before_update(*_):
-            misbehave(sum(counted))
+        def before_update(optimizer, *_):
+            misbehave(sum(counted), optimizer)
             counted.clear()
 
         Stopwatch.count_tokens = count

@@ -1,0 +1,144 @@
+"""The controller's work in the checkpoint folder, which may be slow, read-only or gone."""
+
+import contextlib
+from concurrent.futures import Future, wait
+from dataclasses import dataclass
+from functools import partial
+
+from failslow.config.job import Job
+from failslow.control import resume as resuming
+from failslow.control.journal import Journal
+from failslow.control.record import Record, RunState
+from failslow.logs.background import Background
+from failslow.protocol import Notice, Resume
+from failslow.storage.checkpoints import CheckpointStore
+from failslow.storage.files import names_in
+
+_CHECK_SECONDS = 2
+_QUICK_ANSWER_SECONDS = 0.2
+_BLOCKED_SECONDS = 10
+_CLOSE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class StartingPoint:
+    generation: int
+    resume: Resume
+    layers: tuple[int, ...] | None = None
+    """The only split that can start from it, if there is one. Empty for the script's own."""
+
+
+class CheckpointFolder:
+    """Nothing here waits for the disk, and no trouble with it is warned of twice."""
+
+    def __init__(self, job: Job, record: Record, journal: Journal, background: Background) -> None:
+        self._job, self._record, self._journal = job, record, journal
+        self._store, self._background = CheckpointStore(job.ckpt_dir), background
+        self._search: Future[StartingPoint] | None = None
+        self._check: Future[bool] | None = None
+        self._checked: tuple[int, RunState] | None = None
+        self._checked_at = self._searched_at = 0.0
+        # Only the background thread uses these.
+        self._claimed = 0
+        self._written: RunState | None = None
+
+    def starting_point(self, least_generation: int, now: float) -> StartingPoint | None:
+        """None until the disk has answered well. Raises NothingToResume."""
+        record = self._record
+        if not self._search:
+            self._searched_at = now
+            find = partial(self._find, least_generation, record.damaged, record.saved_step)
+            self._search = self._background.submit(find)
+            wait([self._search], _QUICK_ANSWER_SECONDS)
+        if not self._search.done():
+            if now - self._searched_at > _BLOCKED_SECONDS:
+                self.cannot_read(f"{self._store.folder} does not answer", now)
+            return None
+        search, self._search = self._search, None
+        try:
+            point = search.result()
+        except OSError as error:
+            self.cannot_read(str(error), now)
+            return None
+        record.damaged = None
+        return point if point.generation >= least_generation else None
+
+    def cannot_read(self, problem: str, now: float) -> None:
+        record = self._record
+        record.unreadable_since, record.not_before = record.unreadable_since or now, now + 1
+        self._warn("storage_failed", f"Waiting for the checkpoint folder: {problem}")
+        record.storage_problem = problem
+
+    def hear(self, notice: Notice, now: float) -> None:
+        """Take a worker's `checkpoint_saved` or `checkpoint_failed`."""
+        record, launch, step = self._record, self._record.order.launch, notice.fields.get("step")
+        if notice.event == "checkpoint_failed":
+            return self._warn(notice.event, notice.message, always=True, **notice.fields)
+        self._journal.event(notice.event, notice.message, **notice.fields)
+        if launch and launch.shared_checkpoints and isinstance(step, int):
+            record.saved_step, record.durable_at = step, now
+        if record.storage_problem:
+            record.storage_problem = ""
+            self._journal.event("storage_restored", "Checkpoints are being saved again", step=step)
+
+    def tend(self, state: RunState, now: float) -> None:
+        """Keep the run's own files in the folder, and have a deleted checkpoint saved again."""
+        record = self._record
+        if self._check and not self._check.done():
+            return
+        if self._check and not self._check.exception() and self._check.result():
+            if record.saved_step and record.stepped and not record.storage_problem:
+                record.direct(save_id=record.order.directives.save_id + 1)
+                record.durable_at = 0
+                problem = f"The checkpoints in {self._store.folder} have gone"
+                self._warn("storage_failed", f"{problem}. Training goes on, and is saved again")
+        self._check, wanted = None, (record.generation, state)
+        if wanted != self._checked or now - self._checked_at > _CHECK_SECONDS:
+            self._checked, self._checked_at = wanted, now
+            restore = partial(self._restore, *wanted, record.order.folder_token, record.saved_step)
+            self._check = self._background.submit(restore)
+
+    def close(self, state: RunState) -> None:
+        self._background.submit(partial(state.save, self._store))
+        self._background.flush(_CLOSE_SECONDS)
+
+    def _warn(self, event: str, message: str, /, always: bool = False, **fields: object) -> None:
+        known = bool(self._record.storage_problem)
+        if always or not known:
+            self._journal.event(event, message, None if known else "warning", **fields)
+        self._record.storage_problem = message
+
+    def _find(self, least: int, damaged: tuple[int, str] | None, saved_step: int) -> StartingPoint:
+        store, fenced = self._store, self._store.fenced_generation()
+        generation = max(least, fenced + (fenced != self._claimed))
+        # Only once the fence has moved is it certain which checkpoint is the newest. Where it
+        # cannot be moved, nothing can be published either.
+        with contextlib.suppress(OSError):
+            store.hand_fence_to(generation)
+            self._claimed = generation
+        if saved_step and not store.steps() and not self._has_damaged():
+            raise OSError(f"the checkpoint of step {saved_step} has gone from {store.folder}")
+        if damaged and damaged[0] in store.steps():
+            resuming.discard(store, *damaged, self._journal)
+        resume = resuming.choose(self._job, Resume(), [], store, self._journal)
+        manifest = store.read_manifest(resume.step) if resume.source == "disk" else None
+        # Fresh weights depend on the split, and Megatron's own checkpoints may be tied to theirs.
+        layers = (None if manifest.any_split else manifest.plan.layers) if manifest else ()
+        return StartingPoint(generation, resume, layers)
+
+    def _has_damaged(self) -> bool:
+        return any(".damaged-" in name for name in names_in(self._store.folder))
+
+    def _restore(self, generation: int, state: RunState, token: str, saved_step: int) -> bool:
+        """True if the checkpoints have gone."""
+        store, names = self._store, names_in(self._store.private)
+        if f"token-{token}" not in names:
+            if any(name.startswith("token-") for name in names):
+                return False  # Another job has the folder, as the lease will show.
+            store.write_token(token)
+        if store.fenced_generation() < generation:
+            store.hand_fence_to(generation)
+            self._claimed = generation
+        if (state != self._written or "state.json" not in names) and state.save(store):
+            self._written = state
+        return bool(saved_step) and not store.steps()

@@ -1,0 +1,66 @@
+"""Read from the nodes' statuses how a generation has ended. None stands for a node not heard."""
+
+from collections.abc import Mapping, Sequence
+
+from failslow.control.record import Divergence, Record
+from failslow.layout import Layout
+from failslow.measure import Communicator
+from failslow.probe.monitor import Position
+from failslow.probe.stall import late_ranks
+from failslow.protocol import Failure, Stop, Stopped, Workers
+
+Nodes = Sequence[Workers | None]
+
+
+def secured_state(nodes: Nodes) -> Stopped | None:
+    """State that every rank has put away, whether or not all have lived to say so."""
+    if said := next((node.secured for node in nodes if node and node.secured), None):
+        return said
+    steps = {node.handed_over if node else None for node in nodes}
+    step = steps.pop() if len(steps) == 1 else None
+    return None if step is None else Stopped(step=step, state="memory")
+
+
+def saved_as_ordered(record: Record) -> Stopped | None:
+    """The workers were told to stop, and their latest step is on the disk."""
+    if record.order.stop != Stop.NO and record.stepped and record.saved_step >= record.step:
+        return Stopped(step=record.saved_step, state="disk")
+    return None
+
+
+def divergence(nodes: Nodes, layout: Layout) -> Divergence | None:
+    """Any stage of a replica may have made the value that its last stage sees."""
+    reports = [report for node in nodes if node for report in node.diverged]
+    if not reports:
+        return None
+    first = min(reports, key=lambda report: (report.step, not report.local))
+    replicas = {layout.replica_of(r.rank) for r in reports if r.local and r.step == first.step}
+    ranks = [
+        r for r in range(layout.world_size) if not replicas or layout.replica_of(r) in replicas
+    ]
+    return Divergence(step=first.step, ranks=tuple(ranks), reason=first.reason)
+
+
+def first_exit(nodes: Nodes) -> Failure | None:
+    """The first of a script's ranks to exit with status 0."""
+    exits = (each for node in nodes if node for each in node.exited)
+    return min(exits, key=lambda each: each.time, default=None)
+
+
+def awaited_exit(nodes: Nodes, communicators: Mapping[int, Communicator]) -> Failure | None:
+    """A rank that has exited, though its peers wait for it in a call."""
+    heard = [node for node in nodes if node and node.positions is not None]
+    if len(heard) < len(nodes):
+        return None
+    rows = (row for node in heard for row in node.positions or ())
+    positions = [Position(*row) for row in rows if len(row) == len(Position._fields)]
+    late = late_ranks(positions, communicators)
+    return next((each for node in heard for each in node.exited if each.rank in late), None)
+
+
+def blame_early_exit(nodes: Nodes) -> Nodes:
+    """Put a rank's exit with status 0 in place of failures that are only its echoes."""
+    exited = first_exit(nodes)
+    if not exited or any(f.cause != "echo" for node in nodes if node for f in node.failures):
+        return nodes
+    return [node and node.model_copy(update={"failures": (exited,)}) for node in nodes]

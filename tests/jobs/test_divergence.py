@@ -1,0 +1,59 @@
+"""The bundled trainer, when its numbers stop being finite."""
+
+import json
+
+import pytest
+
+from tests.harness import TINY
+
+PP2 = (*TINY, "--tp", 1, "--pp", 2, "--save-interval", 5)
+
+
+def saved(job):
+    return sorted(int(path.name[5:]) for path in job.logdir.glob("checkpoints/iter_???????"))
+
+
+def test_a_passing_fault_is_made_again_and_one_that_recurs_ends_the_job(
+    supervisor, reference, faults
+):
+    faults.arm("overflow", rank=0, step=7)
+    job = supervisor(*PP2, "--on-success", "touch merged", "--iter", 400, env=faults.env)
+    recovered = job.wait_for_event("loss_recovered")
+    assert (recovered["step"], recovered["ranks"]) == (8, [0, 1])
+    assert job.events("generation_started")[1]["step"] == 5
+
+    # The loss of this step is finite, and the weights that it would save are not.
+    bad = (job.wait_running()["step"] + 30) // 5 * 5
+    faults.arm("overflow", rank=0, step=bad, again=True)
+    job.finish(1)
+    (diverged,) = job.events("loss_diverged")
+    assert diverged["step"] == bad and "--lr" in job.console().splitlines()[-1]
+    assert saved(job) == [bad - 15, bad - 10, bad - 5]
+    assert len(job.events("generation_started")) == 3 and not job.events("worker_failed")
+    assert not (job.folder / "merged").exists()
+    reference.check((*PP2, "--iter", 400), job.losses())
+
+
+SCRIPT = """
+import os, torch.distributed as dist
+from failslow import api
+dist.init_process_group("gloo")
+with api.training(total_steps=80) as run:
+    while run.step < 80:
+        loss = 2 + run.step % 3 / 100 + 50 * (run.step == 59)
+        bad = float("-inf" if dist.get_rank() else "inf")
+        run.end_step(loss=bad if run.step >= 69 and dist.get_rank() < 2 else loss)
+"""
+
+
+@pytest.mark.slow
+def test_a_script_that_cannot_be_rolled_back_gets_the_events(supervisor, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    flags = ("--nproc-per-node", 3, "--on-success", "touch merged")
+    job = supervisor(*flags, "--", tmp_path / "train.py")
+    job.finish(1)
+    assert [event["step"] for event in job.events("loss_spiked")] == [60]
+    assert [(e["step"], e["ranks"]) for e in job.events("loss_diverged")] == [(70, [0, 1])]
+    assert len(job.steps()) == 80 and not (job.folder / "merged").exists()
+    for line in (job.run_folder / "steps.jsonl").read_text().splitlines():
+        json.loads(line, parse_constant=pytest.fail)

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -52,9 +53,10 @@ class FaultyDisk:
         self._server.wait()
 
     def set(self, mode):
-        """`read-only`, `blocked`, `unreadable NAME` or `unwritable NAME`, for paths with NAME."""
-        self._mode.with_suffix(".new").write_text(mode)
-        self._mode.with_suffix(".new").replace(self._mode)
+        """`read-only`, `unreadable`, `missing` or `blocked`, then maybe a word of the paths."""
+        draft = self._mode.with_suffix(f".{threading.get_ident()}")
+        draft.write_text(mode)
+        draft.replace(self._mode)
 
     @contextlib.contextmanager
     def being(self, mode):
@@ -69,11 +71,15 @@ def serve(backing, mount, mode_file):
     import mfusepy
 
     def strike(operation, path, flags=0):
-        while (mode := Path(mode_file).read_text()) == "blocked":
+        while True:
+            kind, _, name = Path(mode_file).read_text().partition(" ")
+            if kind != "blocked" or name not in path:
+                break
             time.sleep(0.05)
-        kind, _, name = mode.partition(" ")
+        if kind == "missing" and name in path:
+            raise OSError(errno.ENOENT, "")
         writes = operation in _WRITING or flags & (os.O_WRONLY | os.O_RDWR)
-        if writes and kind in ("read-only", "unwritable") and name in path:
+        if writes and kind == "read-only" and name in path:
             raise OSError(errno.EROFS, "")
         if operation == "open" and not writes and kind == "unreadable" and name in path:
             raise OSError(errno.EIO, "")

@@ -78,7 +78,7 @@ def is_alive(pid):
 class Supervisor:
     """One `failslow-run`, with its own working, log and memory folders. Use it in a `with`."""
 
-    def __init__(self, folder, *arguments, port=None, env=None, prefix=(), memory=None):
+    def __init__(self, folder, *arguments, port=None, env=None, prefix=(), memory=None, bin=BIN):
         self.folder = Path(folder)
         self.folder.mkdir(parents=True, exist_ok=True)
         self.logdir = self.folder / "trainlog"
@@ -91,7 +91,7 @@ class Supervisor:
         self._client = None
         with self._console.open("wb") as console:
             self.process = subprocess.Popen(
-                list(map(str, (*prefix, BIN / "failslow-run", *own, *arguments))),
+                list(map(str, (*prefix, bin / "failslow-run", *own, *arguments))),
                 cwd=self.folder,
                 env=self.env,
                 stdin=subprocess.DEVNULL,

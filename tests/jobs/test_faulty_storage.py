@@ -50,7 +50,7 @@ def test_an_error_in_any_file_of_a_save_leaves_the_same_workers_training(disk, s
     job = supervisor(*PP2, "--ckpt-dir", disk.path, "--save-interval", 3)
     for name in ("common.pt", ".distcp", ".metadata", "metadata.json", "failslow.json"):
         job.wait_for_event("checkpoint_saved", len(job.events("checkpoint_saved")) + 1)
-        with disk.being(f"unwritable {name}"):
+        with disk.being(f"read-only {name}"):
             job.wait_for_event("checkpoint_failed", len(job.events("checkpoint_failed")) + 2)
     job.stop()
     assert lost_no_step(job) and len(job.events("generation_started")) == 1

@@ -307,7 +307,7 @@ def test_write_errors_in_megatrons_own_files_cost_no_step(disk, start, mode):
     job = start(*PP2, "--save", disk.path, "--save-interval", 4, *mode)
     for name in ("common.pt", ".distcp", ".metadata", "latest_checkpointed"):
         job.wait_for_event("checkpoint_saved", len(job.events("checkpoint_saved")) + 1)
-        with disk.being(f"unwritable {name}"):
+        with disk.being(f"read-only {name}"):
             job.wait_for_event("checkpoint_failed", len(job.events("checkpoint_failed")) + 2)
     job.stop()
     assert starts(job) == [0]

@@ -247,7 +247,8 @@ class RecordKeeper:
         store, facts = self._store, bundled_facts(self._start.job)
         self._store.write_token(token)
         earlier = RunState.load(store)
-        manifest = next(filter(None, map(store.manifest, patiently(store.steps))), None)
+        steps = patiently(store.steps)
+        manifest = next(filter(None, map(store.manifest, steps)), None)
         saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
         return Record(
             # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
@@ -259,5 +260,6 @@ class RecordKeeper:
             home=earlier.home if earlier else None,
             held=bool(earlier and earlier.held),
             facts=facts,
+            saved_step=max(steps, default=0),
             reason="resume" if manifest else "start",
         )

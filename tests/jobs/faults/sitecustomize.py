@@ -46,7 +46,7 @@ def misbehave(tokens, optimizer):
 
 
 def arm():
-    if "megatron_patches.trainer.loop" in sys.modules:
+    if {"megatron_patches.trainer.loop", "megatron.training"} & sys.modules.keys():
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
         from megatron_patches.stopwatch import Stopwatch

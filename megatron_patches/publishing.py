@@ -62,8 +62,11 @@ class Publisher:
         return self.staging / self.store.path(step).name
 
     def verify(self, step: int) -> Manifest:
+        def warn(error: OSError) -> None:
+            self._session.notice("storage_failed", f"Waiting for the checkpoint folder: {error}")
+
         try:
-            manifest = patiently(lambda: self._verify_own_share(step))
+            manifest = patiently(lambda: self._verify_own_share(step), warn)
         except OSError as error:
             raise StorageError(f"The checkpoint of step {step} cannot be read: {error}") from error
         on_any_rank(False)

@@ -12,6 +12,7 @@ from megatron.training import global_vars
 from megatron_patches.patching import PatchError
 
 KNOWN_RELEASES = ("0.16", "0.21")
+SKIPS_FROM = 0 if __version__.startswith("0.16.") else 1
 FLOPS = "num_floating_point_operations_so_far"
 _COUNTERS = (
     "iteration",

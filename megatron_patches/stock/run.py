@@ -332,6 +332,7 @@ class Run:
             micro_batch_size=release.setting("micro_batch_size"),
             refusals=dict(self._refusals),
             resumes=self._saves is not None,
+            skips_from=release.SKIPS_FROM,
         )
 
     def _say(self, event: str, message: str, warning: bool = False) -> None:

@@ -113,6 +113,8 @@ class Facts(Message):
     """The remedies that it cannot take, each with the reason."""
     resumes: bool = False
     """It goes on from its last checkpoint, and it says so when it stops or finishes."""
+    skips_from: int = 1
+    """What Megatron's --iterations-to-skip calls the first step."""
 
 
 class Stopped(Message):

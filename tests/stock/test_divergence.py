@@ -44,13 +44,14 @@ def test_a_nan_that_recurs_ends_the_job_with_its_good_checkpoints(start, checks,
     job = start(*checks, NAN_STEP="7")
     job.finish(1)
     assert [(e["step"], e["ranks"]) for e in job.events("loss_diverged")] == [(7, [0, 1])]
-    assert "--iterations-to-skip 7" in job.console().splitlines()[-1]
+    # This release counts the steps to skip from 0.
+    assert "--iterations-to-skip 6" in job.console().splitlines()[-1]
     assert len(job.events("generation_started")) == 2 and not (job.folder / "merged").exists()
     assert max(step["step"] for step in job.steps()) == 6
     assert CheckpointStore(job.folder / "saved").steps() == kept
 
     if not checks:
-        advised = start("--iterations-to-skip", 7, NAN_STEP="7")
+        advised = start("--iterations-to-skip", 6, NAN_STEP="7")
         advised.finish()
         assert all(loss < 10 for loss in advised.losses().values())
 

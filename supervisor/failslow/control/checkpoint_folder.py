@@ -70,10 +70,11 @@ class CheckpointFolder:
         record.storage_problem = problem
 
     def hear(self, notice: Notice, now: float) -> None:
-        """Take a worker's `checkpoint_saved` or `checkpoint_failed`."""
+        """Take a worker's word on a save, or on the folder."""
         record, launch, step = self._record, self._record.order.launch, notice.fields.get("step")
-        if notice.event == "checkpoint_failed":
-            return self._warn(notice.event, notice.message, always=True, **notice.fields)
+        if notice.event != "checkpoint_saved":
+            of_a_save = notice.event == "checkpoint_failed"
+            return self._warn(notice.event, notice.message, always=of_a_save, **notice.fields)
         self._journal.event(notice.event, notice.message, **notice.fields)
         if launch and launch.shared_checkpoints and isinstance(step, int):
             record.saved_step, record.durable_at = step, now

@@ -204,7 +204,7 @@ class Controller:
                 self._joiner.add_memberships(report)
             case Timings():
                 self._guarded("Detection", lambda: self._analyst.add_timings(report))
-            case Notice(event="checkpoint_saved" | "checkpoint_failed"):
+            case Notice(event="checkpoint_saved" | "checkpoint_failed" | "storage_failed"):
                 self._folder.hear(report, self._now)
             case Notice(event="stop_declined"):
                 self._lifecycle.stop_declined(report.message)

@@ -27,7 +27,7 @@ class LossWatch:
                 reason = "the loss is not finite"
                 found = Divergence(step=step, ranks=(), reason=reason)
                 record.divergence = found
-                message = divergence_advice(self._job, found)
+                message = divergence_advice(self._job, record, found)
                 self._journal.event("loss_diverged", message, "warning", **found.model_dump())
             return
         # Only the step after it shows that its update was finite too.

@@ -51,7 +51,7 @@ def after_stop(job: Job, record: Record, stopped: Stopped) -> Recovery:
         code = 1 if resumes or not ending.signal else 128 + ending.signal
         return Recovery(f"{ending.reason}. {problem}", code)
     if stopped.finished and record.divergence and not record.divergence.rolled_back:
-        return Recovery(divergence_advice(job, record.divergence), 1)
+        return Recovery(divergence_advice(job, record, record.divergence), 1)
     if stopped.finished and job.settings.on_success:
         return Recovery("", runs_on_success=True)
     if stopped.finished and not record.furthest_step and job.trainer:
@@ -101,23 +101,24 @@ def after_failure(job: Job, record: Record, story: str, failure: Failure | None)
 def after_divergence(job: Job, record: Record, found: Divergence) -> Recovery:
     story = f"at step {found.step}, {found.reason}"
     if found.rolled_back or not _restarts_allowed(job, record):
-        return Recovery(divergence_advice(job, found), 1, diverged=True)
+        return Recovery(divergence_advice(job, record, found), 1, diverged=True)
     if ended := _ended_unsaved(record, story):
         return ended
     refusal = f"The old plan stays: {story}" if _on_trial(record) else ""
     return Recovery(f"{story}, so the job goes back to its last good state", refusal=refusal)
 
 
-def divergence_advice(job: Job, found: Divergence) -> str:
+def divergence_advice(job: Job, record: Record, found: Divergence) -> str:
     opening = f"The loss diverged at step {found.step}: {found.reason}."
     if found.rolled_back:
         opening += " It did so again from the last good state, so hardware is an unlikely cause."
     else:
         opening += " This job cannot be rolled back."
     kept = f"The good checkpoints in {job.ckpt_dir} are kept. Lower the learning rate"
+    skipped = found.step - 1 + (record.facts.skips_from if record.facts else 1)
     advice = {
         "bundled": f"{kept} with --lr, or check the data of that step",
-        "megatron": f"{kept}, or leave the step's data out with --iterations-to-skip {found.step}",
+        "megatron": f"{kept}, or leave the step's data out with --iterations-to-skip {skipped}",
         "script": "Resume from a checkpoint before that step, and lower the learning rate or "
         "check the step's data",
     }

@@ -306,6 +306,7 @@ class Crew:
         if not (said_stopped or expected or (self._clearing and code == -signal.SIGKILL)):
             crashed = min((line for line in own if line.crash), key=_crash_time, default=None)
             rank, crash = (crashed.rank, crashed.crash) if crashed else (rank, None)
+            rank = None if crash and crash.cause == "storage" else rank
             self._fail(describe_exit(rank, code, output.tail(), self._log, crash))
         elif rank is not None and not (code or said_stopped or self._signalled or self._clearing):
             summary = "exited with status 0 while its peers went on"

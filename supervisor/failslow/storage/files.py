@@ -14,7 +14,7 @@ _PATIENCE_SECONDS = 30
 Result = TypeVar("Result")
 
 
-def patiently(read: Callable[[], Result]) -> Result:
+def patiently(read: Callable[[], Result], warn: Callable[[OSError], None] | None = None) -> Result:
     """Try again for a while after an error that a file server's hiccup would explain."""
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while True:
@@ -24,6 +24,9 @@ def patiently(read: Callable[[], Result]) -> Result:
             final = isinstance(error, FileNotFoundError | NotADirectoryError | PermissionError)
             if final or time.monotonic() > deadline:
                 raise
+            if warn:
+                warn(error)
+                warn = None
         time.sleep(0.5)
 
 

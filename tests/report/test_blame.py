@@ -5,6 +5,7 @@ import re
 import pytest
 
 from failslow.node.failures import describe_exit
+from failslow.report.charts import marks
 from failslow.report.page import write_report
 from failslow.report.story import read_story
 from tests.report.runs import MadeUpRun
@@ -49,11 +50,13 @@ def test_a_script_that_cannot_go_back_is_still_led_by_its_divergence(tmp_path, c
         run.start(10)
         run.steps(57, 1000)
         run.event("loss_diverged", ADVICE, step=57, ranks=[3], reason="the loss is inf")
+        run.steps(43, 1000)
         if crashes:
             run.event("worker_failed", ranks=[3], reason="ValueError: nan")
         run.finish(int(crashes))
     assert "rank0 The loss diverged at step 57." in text_of(write_report(tmp_path))
     assert not blamed(tmp_path)
+    assert marks(read_story(tmp_path))[0] == (57, "failure", "F1")
 
 
 def test_a_nan_that_does_not_recur_points_at_the_hardware(tmp_path):

@@ -10,7 +10,7 @@ import numpy as np
 
 from failslow.report.goodput import FAILURES, undone_steps
 from failslow.report.story import Story
-from failslow.report.timeline import merged
+from failslow.report.timeline import merged, row_of
 from failslow.report.words import duration
 
 HEAT_LEVELS = (1.15, 1.3, 1.6, 2.0)
@@ -93,6 +93,10 @@ def marks(story: Story) -> list[Mark]:
     for number, event in enumerate(story.records.of(*FAILURES), 1):
         later = np.searchsorted(generations, event.generation, side="right")
         position = firsts[generations[later]] if later < len(generations) else story.length
+        if event.event == "loss_diverged" and event.step is not None:
+            # A script that cannot go back trains on.
+            row = story.rows[row_of(story.rows, event.step, event.generation)]
+            position = int(row["position"] + row["count"])
         found.append(Mark(100 * position / story.length, "failure", f"F{number}"))
     taken = {mark.at for mark in found}
     restarts = (100 * position / story.length for position in firsts.values() if position)

@@ -36,7 +36,7 @@ FAILURES = {
 
 def exit_code_meaning(reason: str) -> str:
     """Empty where the reason has no known code, or explains it already."""
-    code = re.match(r"exited with code (\d{1,3})\b", reason)
+    code = re.search(r"exit(?:ed with)? code (\d{1,3})\b", reason)
     meaning = MEGATRON_EXIT_CODES.get(int(code[1]), "") if code else ""
     return "" if meaning in reason else meaning
 

@@ -25,8 +25,10 @@ test: test-setup
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 # A Megatron-LM checkout imports triton, which is kept out of the other tests' way.
-test-slow: test-setup
-	test -d .tools/triton || $(BIN)/pip install --quiet --target .tools/triton triton
+.tools/triton: | test-setup
+	$(BIN)/pip install --quiet --target $@ triton
+
+test-slow: test-setup .tools/triton
 	PYTHONPATH="$(CURDIR)/.tools/triton" $(BIN)/pytest -m slow $(ARGS)
 
 test-compat: setup
@@ -49,7 +51,9 @@ lint: test-setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-chaos: test-setup
+# Its stock job runs on the checkout in MEGATRON_LM_PATH, or else on the newest release.
+chaos: test-setup $(if $(MEGATRON_LM_PATH),.tools/triton)
+	$(if $(MEGATRON_LM_PATH),,scripts/compat-env.sh)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: test-setup

@@ -50,6 +50,7 @@ if [ "$mode" = test ]; then
   packages+=(--requirement requirements-test.txt)
   # The tests that need one of these say so when they skip.
   need ip iproute2 || true
+  need fusermount3 fuse3 || true
   need shellcheck shellcheck shellcheck || true
   need promtool prometheus prometheus || true
   # Ubuntu's chromium is only a stub for a snap.

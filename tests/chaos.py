@@ -18,6 +18,7 @@ import time
 from pathlib import Path
 
 from tests.chaos_job import LAYERS, Job, Trainer, second_host
+from tests.faulty_disk import can_mount
 from tests.harness import TINY
 from tests.stock.jobs import MODEL, OWN_SCRIPT
 
@@ -124,6 +125,8 @@ def parse():
 
 def main():
     options = parse()
+    if not (options.processes_only or can_mount()):
+        sys.exit("The faulty disk needs FUSE. Install fuse3, or give --processes-only.")
     if not options.isolated:
         os.execvp("unshare", [*ISOLATE, sys.executable, *sys.orig_argv[1:], "--isolated"])
     os.environ["FAILSLOW_REDIS_PASSWORD"] = "chaos"

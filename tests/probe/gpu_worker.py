@@ -54,7 +54,7 @@ def late(rank, monitor):
 
 if __name__ == "__main__":
     rank, world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    device = torch.device("cuda", rank)
+    device = torch.device("cuda", rank % torch.cuda.device_count())
     torch.cuda.set_device(device)
     store = f"file://{sys.argv[1]}/store"
     dist.init_process_group("nccl", store, rank=rank, world_size=world_size, device_id=device)

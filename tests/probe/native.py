@@ -82,6 +82,8 @@ def ranks(arguments, world_size, env, python=sys.executable, **options):
         processes = []
         for rank in range(world_size):
             identity = {"RANK": str(rank), "WORLD_SIZE": str(world_size)}
+            if "NCCL_NVLS_ENABLE" in env:  # The ranks share a GPU.
+                identity["NCCL_HOSTID"] = f"rank-{rank}"
             command = [python, *map(str, arguments)]
             process = subprocess.Popen(
                 command, env=os.environ | env | identity, cwd=ROOT, **options

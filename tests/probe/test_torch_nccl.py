@@ -106,22 +106,30 @@ def test_the_nccl_that_torch_loads_is_found(cuda_torch, tmp_path):
     assert records(tmp_path, 0)["op"].tolist() == [Op.GROUP]
 
 
-def require_gpus(count, nccl=(2, 18)):
+def require_gpu(nccl=(2, 18)):
     import torch
 
-    if torch.cuda.device_count() < count or torch.cuda.nccl.version() < nccl:
-        pytest.skip(f"needs {count} GPUs and NCCL {nccl[0]}.{nccl[1]}")
+    if not torch.cuda.device_count() or torch.cuda.nccl.version() < nccl:
+        pytest.skip(f"needs a GPU and NCCL {nccl[0]}.{nccl[1]}")
+
+
+def sharing(count):
+    """What --share-gpu sets, if there are too few GPUs for `count` ranks."""
+    import torch
+
+    sockets = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
+    return sockets if torch.cuda.device_count() < count else {}
 
 
 def run_on_gpus(scenario, count, folder, device_timing=False):
     env = native.probe_env(folder, device_timing) | {"PYTHONPATH": os.fspath(native.ROOT)}
-    native.run_ranks([HERE / "gpu_worker.py", folder, scenario], count, env)
+    native.run_ranks([HERE / "gpu_worker.py", folder, scenario], count, env | sharing(count))
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device_timing", [False, True])
 def test_one_gpu_computes_the_same_and_its_calls_are_recorded(device_timing, tmp_path):
-    require_gpus(1, (2, 27) if device_timing else (2, 18))
+    require_gpu((2, 27) if device_timing else (2, 18))
     run_on_gpus("sums", 1, tmp_path, device_timing)
     monitor = CallMonitor(tmp_path)
     rows = monitor.take(0, time.monotonic_ns())
@@ -132,7 +140,7 @@ def test_one_gpu_computes_the_same_and_its_calls_are_recorded(device_timing, tmp
 
 @pytest.mark.gpu
 def test_one_gpu_can_capture_and_replay_a_graph(tmp_path):
-    require_gpus(1)
+    require_gpu()
     run_on_gpus("graph", 1, tmp_path, device_timing=True)
     assert CallMonitor(tmp_path).take(0, time.monotonic_ns())["calls"].tolist() == [2]
 
@@ -140,19 +148,20 @@ def test_one_gpu_can_capture_and_replay_a_graph(tmp_path):
 @pytest.mark.gpu
 @pytest.mark.parametrize("start", ["eager", "lazy"])
 def test_two_gpus_make_the_calls_that_the_doubles_see(start, tmp_path):
-    require_gpus(2, (2, 28))
+    require_gpu((2, 28))
     native.run_ranks(
-        [HERE / "torch_nccl_worker.py", tmp_path, start], 2, native.probe_env(tmp_path)
+        [HERE / "torch_nccl_worker.py", tmp_path, start], 2, native.probe_env(tmp_path) | sharing(2)
     )
     check_calls(tmp_path, start)
 
 
 @pytest.mark.gpu
 def test_of_two_gpus_the_late_one_has_the_shorter_kernel(tmp_path):
-    require_gpus(2, (2, 27))
+    require_gpu((2, 27))
     run_on_gpus("late", 2, tmp_path, device_timing=True)
     monitor = CallMonitor(tmp_path)
     rows = [monitor.take(rank, time.monotonic_ns()) for rank in (0, 1)]
     (early,), (late,) = (each[each["clock"] == Clock.DEVICE] for each in rows)
     assert early["calls"] == late["calls"] == 10
-    assert early["total_ms"] > 5 * late["total_ms"]
+    # On one card, a kernel's time includes the other rank's turns.
+    assert early["total_ms"] > (1 if sharing(2) else 5) * late["total_ms"]

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 rank = int(os.environ["RANK"])
-device = torch.device("cuda", rank)
+device = torch.device("cuda", rank % torch.cuda.device_count())
 torch.cuda.set_device(device)
 eager = {"device_id": device} if sys.argv[2] == "eager" else {}
 dist.init_process_group("nccl", f"file://{sys.argv[1]}/store", rank=rank, world_size=2, **eager)

@@ -37,6 +37,10 @@ RANK_ROW = np.dtype(
         ("gpu_temperature_c", "<f4"),
         # NVML's bit mask of reasons for lowered clocks.
         ("gpu_throttle", "<u4"),
+        # The script's own code: what the passes, the optimizer, the loader and waiting leave over.
+        ("host_ms", "<f4"),
+        # A GPU's times and tokens arrive a step late. This is the duration of their own step.
+        ("sampled_step_ms", "<f4"),
     ]
 )
 
@@ -105,6 +109,17 @@ class Step:
     """TRAFFIC_ROW records."""
     communicators: Mapping[int, Communicator] = field(default_factory=dict)
     """The same object from step to step, until the job's communicators change."""
+
+
+def sampled_ms(step: Step, rows: np.ndarray) -> float:
+    """The duration of the step that these RANK_ROW records were measured in."""
+    durations = rows["sampled_step_ms"][rows["sampled_step_ms"] > 0]
+    return float(durations.mean()) if len(durations) else step.time_ms
+
+
+def arrived_late(rows: np.ndarray) -> bool:
+    """Whether these RANK_ROW records hold an earlier step's times, perhaps of another plan."""
+    return bool((rows["sampled_step_ms"] > 0).any())
 
 
 Cause = Literal["compute", "link", "stage_imbalance", "data_imbalance", "unknown"]

@@ -127,3 +127,13 @@ def test_every_plan_within_the_limits_fits(capacity_mb, micro_batches):
         for counts in compositions(micro_batches, 2):
             if limits.allow(layers, counts):
                 assert job.used_mb(Plan(layers, counts)).max() <= capacity_mb
+
+
+def test_late_times_are_calibrated_on_their_own_steps_duration():
+    def late(step):
+        step.ranks["sampled_step_ms"] = step.time_ms
+        return replace(step, time_ms=3 * step.time_ms)
+
+    job = Job(Layout(pp=2, dp=2))
+    model = watch(job, 8, alter=late).model()
+    assert model.predict(job.plan) == pytest.approx(job.true_ms(job.plan), rel=0.015)

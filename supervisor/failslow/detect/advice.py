@@ -1,5 +1,6 @@
 """Episodes in plain words."""
 
+from failslow.detect.evidence import SLOW_HOST
 from failslow.detect.finding import name_ranks
 from failslow.measure import Episode
 
@@ -7,6 +8,8 @@ from failslow.measure import Episode
 _REMEDIES = {
     "CPU contention": "Find the process that shares its cores, and stop it or pin it elsewhere.",
     "Slow data loader": "Check its storage, and give its data loader more workers.",
+    SLOW_HOST: "The time goes on the host, not on the GPU: see what the script does there between "
+    "passes, such as making batches, logging or collecting garbage, with `py-spy top --pid`.",
     "Throttling": "Check the GPU's cooling and power with `nvidia-smi -q -d PERFORMANCE`.",
 }
 
@@ -18,9 +21,16 @@ def duration(ms: float) -> str:
     return f"{ms / 1000:.1f} s"
 
 
+def _is_host(episode: Episode) -> bool:
+    """Whether every rank at fault is held up by its own code."""
+    return 0 < len(episode.ranks) == sum(said.startswith(SLOW_HOST) for said in episode.evidence)
+
+
 def _cause(episode: Episode) -> str:
     ranks = name_ranks(episode.ranks) if episode.ranks else "some ranks"
     match episode.cause:
+        case "compute" if _is_host(episode):
+            return f"slow work on the host of {ranks}"
         case "compute":
             return f"slow computing on {ranks}"
         case "link":
@@ -55,6 +65,8 @@ def advise(episode: Episode) -> str:
                 if any(sentence.startswith(symptom) for sentence in episode.evidence)
             ]
             check = " ".join(remedies) or "Check its clocks, temperature and other processes."
+            if _is_host(episode):
+                return f"Look at the node of {ranks}. {check}"
             return (
                 f"Look at the node of {ranks}. {check} Until then, move work away with "
                 "`failslow rebalance` or `failslow repartition`, or leave the node with "

@@ -11,7 +11,7 @@ from failslow.detect.hardware import Verdict
 from failslow.detect.lateness import LatenessWatch
 from failslow.detect.stats import ranks_by_slot
 from failslow.layout import Layout, Plan
-from failslow.measure import Clock, HardwareResult, Step
+from failslow.measure import Clock, HardwareResult, Step, arrived_late, sampled_ms
 
 
 class Sampler:
@@ -19,10 +19,15 @@ class Sampler:
 
     def __init__(self) -> None:
         self._held: np.ndarray | None = None
+        self._plan: Plan | None = None
 
     def take(self, step: Step) -> np.ndarray | None:
         """Rows with a compute time, once every rank has one or some rank has a second."""
+        earlier, self._plan = self._plan or step.plan, step.plan
         if step.ranks is None:
+            return None
+        if earlier is not step.plan and earlier != step.plan and arrived_late(step.ranks):
+            self._held = None
             return None
         rows = step.ranks[np.isfinite(step.ranks["compute_ms"]) & (step.ranks["compute_ms"] > 0)]
         if not len(rows):
@@ -118,8 +123,9 @@ class ComputeCause:
         named: dict[int, int] = {}
         for slot, rank in sorted(ranks.items(), key=lambda item: item[1]):
             if len(named) < MOST_NAMED:
-                self._symptoms[slot] = symptoms(steady, rank) or self._symptoms.get(slot, [])
-            # On a GPU a layer's time includes waiting for tensor-parallel partners.
+                found = symptoms(steady, rank, slow[slot].host_ms)
+                self._symptoms[slot] = found or self._symptoms.get(slot, [])
+            # Waits inside a CUDA graph or a fused kernel cannot be taken out of a layer's time.
             whole_group = tp > 1 and in_group[rank // tp] == tp
             if slot in self._cleared or (
                 whole_group and rank // tp in late_groups and slot not in late
@@ -159,9 +165,9 @@ class ComputeCause:
             return 0.0
         factors = np.ones(max(rows["rank"].max(), *named.values()) + 1)
         factors[list(named.values())] = [self.devices.slow[slot].factor for slot in named]
-        compute = rows["compute_ms"]
+        compute = rows["compute_ms"] + np.nan_to_num(rows["host_ms"])
         saved_ms = compute.max() - (compute / factors[rows["rank"]]).max()
-        return float(saved_ms / max(step.time_ms, compute.max()))
+        return float(saved_ms / max(sampled_ms(step, rows), compute.max()))
 
     def _from_kernels(self, plan: Plan) -> Finding | None:
         late = self.lateness.late

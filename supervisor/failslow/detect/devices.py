@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from failslow.detect import host_time
 from failslow.detect.cores import CoreWatch
 from failslow.detect.stats import (
     MAD_TO_SIGMA,
@@ -38,6 +39,7 @@ _SLOT = np.dtype(
         ("usual_data", "<f4"),
         ("last_cost", "<f4"),
         *CoreWatch.FIELDS,
+        *host_time.FIELDS,
         # What a slow device's excess was when a change of plan made its old cost meaningless.
         ("carried", "<f4"),
         ("first_costs", "<f4", SHORTEST),
@@ -56,6 +58,8 @@ class SlowDevice:
     """It has never been seen faster, so only its peers show that it is slow."""
     has_stage_peers: bool
     contended: bool
+    host_ms: float = 0.0
+    """How long its own code holds its peers up in a step, where that is much of the fault."""
 
 
 class DeviceWatch:
@@ -147,6 +151,9 @@ class DeviceWatch:
             learning = state["samples"] < SHORTEST
             state["usual_data"][learning] = data[learning]
             cost += np.log1p(np.maximum(0, data - np.minimum(peers, state["usual_data"])))
+        if (rows["host_ms"] > 0).any():
+            learning = state["samples"] < SHORTEST
+            cost += host_time.added_cost(rows, state, learning, stages, shards)
         return cost
 
     def _learn_start(self, state: np.ndarray, cost: np.ndarray) -> None:
@@ -235,6 +242,9 @@ class DeviceWatch:
                 device.factor = 1.0
             elif latest[index] > level:
                 device.factor = math.exp(excess + (latest[index] - excess) / 4)
+        for index in np.flatnonzero(np.isin(slots, list(self.slow))):
+            device = self.slow[int(slots[index])]
+            device.host_ms = host_time.delay_ms(state[index], device.factor)
         rising = rises[:, -2:].min(axis=1) > max(LEAST_RISE, self._noise)
         rising |= latest > max(LEAST_RISE, 1.5 * self._noise)
         self.suspects = {*slots[rising | (state["contended_for"] > 1)].tolist(), *self.slow}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+SLOW_HOST = "Slow host"
 # NVML's reasons for lowered clocks, without the harmless ones such as idleness.
 THROTTLE_REASONS = {
     0x04: "its power cap",
@@ -29,8 +30,11 @@ def lasting(recent: Sequence[np.ndarray]) -> np.ndarray:
     return rows
 
 
-def symptoms(rows: np.ndarray, rank: int) -> list[str]:
-    """What sets this rank apart from the others in one step's RANK_ROW records."""
+def symptoms(rows: np.ndarray, rank: int, host_ms: float = 0.0) -> list[str]:
+    """What sets this rank apart from the others in one step's RANK_ROW records.
+
+    `host_ms` is how long its own code holds them up.
+    """
     mine = rows["rank"] == rank
     if not mine.any():
         return []
@@ -43,6 +47,11 @@ def symptoms(rows: np.ndarray, rank: int) -> list[str]:
         )
     if row["data_ms"] > max(notable_ms, 2 * _typical(others["data_ms"])):
         found.append(f"Slow data loader: rank {rank} waited {row['data_ms']:.0f} ms for its data.")
+    if host_ms:
+        found.append(
+            f"{SLOW_HOST}: rank {rank} spends {host_ms:.0f} ms more of each step in the script's "
+            "own code on the host, outside the model and the optimizer."
+        )
     # Healthy GPUs under load all sit at their power cap, so only a rarer reason counts.
     reasons = [
         name

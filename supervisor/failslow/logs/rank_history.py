@@ -44,6 +44,8 @@ _COLUMNS = (
     "gpu_clock_mhz",
     "gpu_temperature_c",
     "gpu_throttle",
+    "host_ms",
+    "sampled_step_ms",
 )
 
 

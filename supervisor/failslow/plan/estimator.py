@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from failslow.layout import Layout, Plan
-from failslow.measure import Step
+from failslow.measure import Step, arrived_late, sampled_ms
 from failslow.plan.links import Traffic, link_costs
 from failslow.plan.memory import Memory
 from failslow.plan.model import Model, completed, slots_of
@@ -37,14 +37,15 @@ class Estimator:
         return len(self._calibration())
 
     def observe(self, step: Step) -> None:
-        if step.plan != self._plan:
+        replanned = step.plan != self._plan
+        if replanned:
             self._adopt(step.plan)
         if not step.routine or not 0 < step.time_ms < np.inf:
             return
         self._step_ms.add(np.array([step.time_ms]))
         if step.traffic is not None and len(step.traffic):
             self.traffic.append(Traffic(self.layout, step))
-        if step.ranks is not None:
+        if step.ranks is not None and not (replanned and arrived_late(step.ranks)):
             self._observe_ranks(step.ranks, step)
 
     def forget_devices(self) -> None:
@@ -125,7 +126,7 @@ class Estimator:
         self._wander.add(step.step, slot_ms)
         self._end_layers.add(np.maximum(compute - in_layers, 0) / counts / rank_ms)
         self._optimizer_layers.add(column("optimizer_ms") / layers / rank_ms)
-        self._sampled_step_ms.add(np.array([step.time_ms]))
+        self._sampled_step_ms.add(np.array([sampled_ms(step, rows)]))
         self._data_ms.add(np.fmax.reduce(column("data_ms"), keepdims=True))
         forward, backward = column("forward_ms"), column("backward_ms")
         both = forward + backward > 0

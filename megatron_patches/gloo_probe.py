@@ -22,12 +22,13 @@ import torch.distributed as dist
 
 from failslow.probe.format import LaneKind, Membership, Op
 from failslow.probe.writer import ENTERED, FINISHED, ISSUED, RingWriter, spare_counters
+from megatron_patches.patching import as_method
 
 Wire = Callable[[tuple[int, ...], int], None]
 
 # Each operation's methods (torch versions differ in which exist), and the argument whose size
 # counts: one rank's share, as with NCCL.
-_METHODS = {
+METHODS = {
     (Op.ALL_REDUCE, 0): "allreduce allreduce_coalesced",
     (Op.BROADCAST, 0): "broadcast",
     (Op.REDUCE, 0): "reduce",
@@ -186,7 +187,7 @@ def install() -> None:
         return
     _installed = True
     try:
-        for (op, sized), names in _METHODS.items():
+        for (op, sized), names in METHODS.items():
             for name in names.split():
                 if hasattr(dist.ProcessGroup, name):
                     _replace(dist.ProcessGroup, name, _issuing(name, op, sized))
@@ -294,10 +295,7 @@ def _waiting(original: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _replace(owner: type, name: str, method: Callable[..., Any]) -> None:
-    # pybind11 takes any Python method for a subclass's override, and calls it from C++ unless the
-    # running frame has the method's own name. Under another name it would recurse for ever.
-    method.__code__ = method.__code__.replace(co_name=name)
-    setattr(owner, name, functools.wraps(getattr(owner, name))(method))
+    setattr(owner, name, functools.wraps(getattr(owner, name))(as_method(method, name)))
 
 
 def _peer(args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:

@@ -4,7 +4,6 @@ import functools
 import importlib
 import sys
 import threading
-from collections.abc import Callable
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,33 +15,32 @@ from torch.optim.optimizer import (
 )
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from megatron_patches.generic import megatron_core
 from megatron_patches.generic.recorder import Recorder
 from megatron_patches.import_hook import after_import
-from megatron_patches.patching import require
-
-Callback = Callable[[tuple[Any, ...], dict[str, Any]], None]
-"""Takes the arguments of the wrapped call."""
+from megatron_patches.patching import surround
 
 _FSDP = "torch.distributed.fsdp"
 
 
 def attach(recorder: Recorder) -> None:
-    _wrap(torch.optim.Optimizer, "__init__", None, lambda *_: recorder.optimizer_made())
+    surround(torch.optim.Optimizer, "__init__", None, lambda *_: recorder.optimizer_made())
     register_optimizer_step_pre_hook(recorder.optimizer_begins)
     register_optimizer_step_post_hook(recorder.optimizer_ends)
-    _wrap(
+    surround(
         torch.autograd,
         "backward",
         lambda args, kwargs: recorder.backward_begins(args[0] if args else kwargs.get("tensors")),
         lambda *_: recorder.backward_ends(),
     )
-    _wrap(
+    surround(
         _BaseDataLoaderIter,
         "__next__",
         lambda *_: recorder.loading_begins() if _in_main_thread() else None,
         lambda *_: recorder.loading_ends() if _in_main_thread() else None,
     )
     _hook_ddp(recorder)
+    megatron_core.attach(recorder)
     after_import(_FSDP, functools.partial(_hook_fully_shard, recorder))
     after_import(_FSDP, functools.partial(_hook_fsdp1, recorder))
 
@@ -50,22 +48,6 @@ def attach(recorder: Recorder) -> None:
 def _in_main_thread() -> bool:
     """A thread that fetches batches ahead does not hold the step up."""
     return threading.current_thread() is threading.main_thread()
-
-
-def _wrap(owner: Any, name: str, before: Callback | None, after: Callback | None) -> None:
-    original = require(owner, name)
-
-    @functools.wraps(original)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        if before:
-            before(args, kwargs)
-        try:
-            return original(*args, **kwargs)
-        finally:
-            if after:
-                after(args, kwargs)
-
-    setattr(owner, name, wrapped)
 
 
 def _hook_ddp(recorder: Recorder) -> None:
@@ -89,9 +71,9 @@ def _hook_ddp(recorder: Recorder) -> None:
             expect_reduction(args[0])
 
     # The wait for rank 0's buffers comes before the forward pass, and stays out of it.
-    _wrap(DistributedDataParallel, "_pre_forward", None, begin)
-    _wrap(DistributedDataParallel, "_post_forward", end, None)
-    _wrap(
+    surround(DistributedDataParallel, "_pre_forward", None, begin)
+    surround(DistributedDataParallel, "_post_forward", end, None)
+    surround(
         DistributedDataParallel,
         "_distributed_broadcast_coalesced",
         lambda args, _: recorder.broadcast_begins(args[0].process_group, args[1]),
@@ -111,14 +93,14 @@ def _hook_fully_shard(recorder: Recorder) -> None:
         if args[0]._is_root and not torch.compiler.is_compiling():
             recorder.forward_ends()
 
-    _wrap(state, "_pre_forward", None, begin)
-    _wrap(state, "_post_forward", end, None)
+    surround(state, "_pre_forward", None, begin)
+    surround(state, "_post_forward", end, None)
     _leave_out(recorder, group, "wait_for_unshard", "post_backward")
 
 
 def _hook_fsdp1(recorder: Recorder) -> None:
     module = sys.modules[f"{_FSDP}.fully_sharded_data_parallel"]
-    _wrap(
+    surround(
         module.FullyShardedDataParallel,
         "forward",
         lambda args, kwargs: recorder.forward_begins(args[1:], kwargs),
@@ -140,4 +122,4 @@ def _leave_out(recorder: Recorder, owner: Any, *names: str) -> None:
             recorder.wait_ends()
 
     for name in names:
-        _wrap(owner, name, begin, end)
+        surround(owner, name, begin, end)

@@ -46,6 +46,8 @@ class Recorder:
         """False once the script marks its own steps and phases."""
         self.stopwatch: Stopwatch | None = None
         """Made at the first backward pass, which shows the device that the script really uses."""
+        self.in_schedule = False
+        """Inside megatron-core's forward step, whose own hooks time the data and the model."""
         self._off = False
         self._gpu: torch.device | None = None
         self._trace = Trace(channel.assignment, channel.rank)
@@ -53,7 +55,8 @@ class Recorder:
         self._step, self._began_ns = 0, time.monotonic_ns()
         self._routine = self._evaluated = self._evaluated_before = self._has_gradients = False
         self._pass: Span | None = None
-        self._forward_depth = self._backward_depth = self._wait_depth = 0
+        self._forward_depth = self._backward_depth = 0
+        self._finishing_backward = False
         self._optimizer: object = None
         self._root_hook: Any = None
         self._reductions: dict[Any, int] = {}
@@ -66,6 +69,12 @@ class Recorder:
 
     def switch_off(self) -> None:
         self._off = True
+        if self.stopwatch:
+            self.stopwatch.pause()
+
+    def guarded(self, function: Callable[..., None]) -> Callable[..., None]:
+        """Make a hook of a function."""
+        return functools.partial(_hook(lambda _, *args: function(*args)), self)
 
     def on_device(self) -> contextlib.AbstractContextManager[object]:
         """A script need not select its GPU, and an event on another would take memory there."""
@@ -73,6 +82,19 @@ class Recorder:
 
     def promise_steps(self) -> None:
         self.channel.send(Hello(rank=self.channel.rank, pid=os.getpid(), reports_steps=True))
+
+    def pass_is_for(self, training: bool) -> None:
+        if self.automatic:
+            self._evaluated |= not training
+            self._enter("step" if training else "evaluation")
+
+    def expect_update(self, tensor: torch.Tensor) -> None:
+        """Gradients are computed on this tensor's device, so an optimizer will end the step."""
+        self._gpu, self._has_gradients = tensor.device if tensor.is_cuda else None, True
+        if not self.stopwatch:
+            ranks = self.channel.assignment.job.nproc_per_node
+            self.stopwatch = Stopwatch("cuda" if self._gpu else "cpu", ranks)
+            self.stopwatch.resume()
 
     @_hook
     def optimizer_made(self) -> None:
@@ -82,11 +104,9 @@ class Recorder:
     def forward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._forward_depth += 1
         # Activation checkpointing runs forward passes inside the backward pass.
-        if self._forward_depth > 1 or self._backward_depth:
+        if self._forward_depth > 1 or self._backward_depth or self.in_schedule:
             return
-        if self.automatic:
-            self._evaluated |= not torch.is_grad_enabled()
-            self._enter("step" if torch.is_grad_enabled() else "evaluation")
+        self.pass_is_for(torch.is_grad_enabled())
         self._begin_pass("forward_ms")
         first = args[0] if args else kwargs.get("input_ids")
         if self.stopwatch and first is not None and isinstance(first, torch.Tensor):
@@ -110,13 +130,9 @@ class Recorder:
         root = tensors[0] if isinstance(tensors, list | tuple) and tensors else tensors
         if self._backward_depth > 1 or not (isinstance(root, torch.Tensor) and root.requires_grad):
             return
-        self._gpu = root.device if root.is_cuda else None
+        self.expect_update(root)
         # A forward pass that raised has left its count behind.
-        self._forward_depth, self._has_gradients = 0, True
-        if not self.stopwatch:
-            ranks = self.channel.assignment.job.nproc_per_node
-            self.stopwatch = Stopwatch("cuda" if self._gpu else "cpu", ranks)
-            self.stopwatch.resume()
+        self._forward_depth = 0
         self._begin_pass("backward_ms")
         # The engine runs callbacks in order once all gradients are computed. This one is queued
         # first, so it comes before those in which DDP and FSDP wait for their peers.
@@ -126,6 +142,8 @@ class Recorder:
     @_hook
     def _computed(self) -> None:
         self._end_pass()
+        if self.stopwatch and not self._finishing_backward:
+            self._finishing_backward = self.stopwatch.wait_begins()
         if self._reductions:
             group, nbytes = next(iter(self._reductions)), sum(self._reductions.values())
             self._reductions.clear()
@@ -137,7 +155,10 @@ class Recorder:
         if self._backward_depth:
             return
         self._end_pass()
-        self.collective_ends()
+        self._leave_collective()
+        if self._finishing_backward:
+            self._finishing_backward = False
+            self.wait_ends()
         if self._root_hook:
             self._root_hook.remove()
             self._root_hook = None
@@ -148,35 +169,38 @@ class Recorder:
     @_hook
     def broadcast_begins(self, group: Any, tensors: list[torch.Tensor]) -> None:
         nbytes = sum(tensor.nbytes for tensor in tensors)
+        self.wait_begins()
         self._in_collective = gloo_probe.enter_collective(group, nbytes, gloo_probe.Op.BROADCAST)
 
     @_hook
     def collective_ends(self) -> None:
+        self._leave_collective()
+        self.wait_ends()
+
+    def _leave_collective(self) -> None:
         leave, self._in_collective = self._in_collective, None
         if leave:
             leave()
 
     @_hook
     def wait_begins(self) -> None:
-        """FSDP makes the GPU wait for peers in the middle of a pass."""
-        self._wait_depth += 1
-        if self._pass and self.stopwatch:
-            self.stopwatch.stop(self._pass)
+        """DDP or FSDP waits for peers, by calls that the stopwatch does not see."""
+        if self.stopwatch:
+            self.stopwatch.wait_begins()
 
     @_hook
     def wait_ends(self) -> None:
-        self._wait_depth -= 1
-        if self._pass and self.stopwatch and not self._wait_depth:
-            self.stopwatch.start(self._pass)
+        if self.stopwatch:
+            self.stopwatch.wait_ends()
 
     @_hook
     def loading_begins(self) -> None:
-        if self.stopwatch:
+        if self.stopwatch and not self.in_schedule:
             self.stopwatch.start("data_ms")
 
     @_hook
     def loading_ends(self) -> None:
-        if self.stopwatch:
+        if self.stopwatch and not self.in_schedule:
             self.stopwatch.stop("data_ms")
 
     @_hook
@@ -205,6 +229,7 @@ class Recorder:
 
     def _end_pass(self) -> None:
         if self._pass and self.stopwatch:
+            self.stopwatch.stop("layer_ms")
             self.stopwatch.stop(self._pass)
         self._pass = None
 
@@ -218,13 +243,18 @@ class Recorder:
         time_ms = (now_ns - self._began_ns) / 1e6
         # Passes without gradients in every step, as of a reference model, are no evaluation.
         unusual = self._evaluated and not self._evaluated_before
+        routine = self._routine and not unusual and not self._trace.recording
+        if self._gpu and not routine:
+            # Its times would arrive with a later step, and pass for usual ones.
+            stopwatch.pause()
+        stopwatch.sample_every_step = self.channel.command().directives.sample_every_step
         self._step += 1
         report = StepReport(
             step=self._step,
             time_ms=time_ms,
             ended_at=time.time(),
             ended_ns=now_ns,
-            routine=self._routine and not unusual and not self._trace.recording,
+            routine=routine,
             measured=stopwatch.end_step(time_ms),
         )
         self.channel.send(report)

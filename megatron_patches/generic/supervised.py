@@ -12,6 +12,7 @@ from failslow.errors import UserError
 from failslow.protocol import Facts, Remedy, Stopped
 from failslow.signals import WORKER_STOP_SIGNALS
 from megatron_patches import generic
+from megatron_patches.generic import megatron_core
 from megatron_patches.generic.recorder import Recorder
 from megatron_patches.session import Session
 
@@ -47,15 +48,19 @@ class _SupervisedRun(api.Run):
 @contextlib.contextmanager
 def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[api.Run]:
     recorder = generic.install()
-    layout = recorder.channel.assignment.job.layout
+    megatron_layout = megatron_core.layout()
+    layout = megatron_layout or recorder.channel.assignment.job.layout
     if layout.world_size > 1 and not dist.is_initialized():
         raise UserError("api.training() needs the process group. Call init_process_group first.")
     if not recorder.automatic:
         raise UserError("api.training() was called twice. Put all training inside one block.")
     session = Session(recorder.channel)
+    if recorder.stopwatch:
+        recorder.stopwatch.pause()
     recorder.automatic, recorder.stopwatch = False, session.stopwatch
     recorder.promise_steps()
-    refusals = dict.fromkeys(_NEEDS_MEGATRON, "this is not a Megatron job")
+    why = megatron_core.OWN_LOOP if megatron_layout else "this is not a Megatron job"
+    refusals = dict.fromkeys(_NEEDS_MEGATRON, why)
     if not resumes:
         refusals |= dict.fromkeys(_NEEDS_RESUMING, "the script does not say that it resumes")
     run = _SupervisedRun(step, session, recorder)

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <functional>
@@ -17,6 +18,10 @@ namespace {
 constexpr double kLatencyNs = 20'000;
 constexpr double kNsPerByte = 0.1;
 
+// The simulated clocks. Work cannot start on the GPU before the host has issued it.
+int64_t g_now_ns;  // Only the stream's thread uses it, unless the stream is empty.
+std::atomic<int64_t> g_host_ns;
+
 class Stream {
  public:
   Stream() {
@@ -25,13 +30,17 @@ class Stream {
 
   void add(std::function<void()> work) {
     std::lock_guard lock(mutex_);
-    queue_.push_back(std::move(work));
+    queue_.push_back([work = std::move(work), issued_ns = g_host_ns.load()] {
+      g_now_ns = std::max(g_now_ns, issued_ns);
+      work();
+    });
     changed_.notify_all();
   }
 
   void wait() {
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return queue_.empty(); });
+    g_host_ns = std::max(g_host_ns.load(), g_now_ns);
   }
 
  private:
@@ -59,7 +68,6 @@ Stream& stream() {
 }
 
 // Only the stream's thread uses these.
-int64_t g_now_ns;
 int g_slow_ends[2];
 double g_slow_factor = 1;
 bool g_lose_reports;
@@ -104,6 +112,16 @@ void doubleCompute(int microseconds) {
     usleep(microseconds);
     g_now_ns += microseconds * int64_t{1000};
   });
+}
+
+void doubleHostWork(int microseconds) {
+  usleep(microseconds);
+  g_host_ns += microseconds * int64_t{1000};
+}
+
+// As a CUDA event does, writes the GPU's time once the stream has got this far.
+void doubleRecord(int64_t* time_ns) {
+  stream().add([=] { __atomic_store_n(time_ns, g_now_ns, __ATOMIC_RELEASE); });
 }
 
 void doubleGetStuck() {

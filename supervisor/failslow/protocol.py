@@ -233,6 +233,8 @@ class StepSummary(Message):
     ended_at: float
     routine: bool = True
     loss: float | None = None
+    not_finite: tuple[int, ...] = ()
+    """The ranks whose loss is not."""
     batch_size: int | None = None
     tokens: int | None = None
     applied: int = 0

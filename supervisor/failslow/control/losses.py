@@ -25,7 +25,7 @@ class LossWatch:
             # Megatron's ranks hold still instead, so this is a script that trains on.
             if not record.divergence:
                 reason = "the loss is not finite"
-                found = Divergence(step=step, ranks=(), reason=reason)
+                found = Divergence(step=step, ranks=finished.not_finite, reason=reason)
                 record.divergence = found
                 message = divergence_advice(self._job, record, found)
                 self._journal.event("loss_diverged", message, "warning", **found.model_dump())

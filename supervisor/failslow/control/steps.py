@@ -37,6 +37,8 @@ class FinishedStep:
     ended_at: float
     whole: bool
     """Every node reported it."""
+    not_finite: tuple[int, ...] = ()
+    """The ranks whose loss is not."""
 
 
 class StepJoiner:
@@ -102,4 +104,5 @@ class StepJoiner:
         )
         ended_at = max(part.ended_at for part in parts)
         loss = mean_loss(part.loss for part in parts)
-        return FinishedStep(measured, loss, first.tokens, ended_at, whole)
+        not_finite = tuple(sorted(rank for part in parts for rank in part.not_finite))
+        return FinishedStep(measured, loss, first.tokens, ended_at, whole, not_finite)

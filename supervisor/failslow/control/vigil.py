@@ -8,6 +8,7 @@ from typing import Literal
 from failslow.config.job import Job
 from failslow.control.deadlines import Deadlines
 from failslow.control.journal import Journal
+from failslow.control.outcome import first_exit
 from failslow.control.record import Record
 from failslow.control.roster import Roster
 from failslow.control.windows import STEPS_TIMED_AFTER_A_HANG
@@ -129,6 +130,8 @@ class Vigil:
         if not hooked and not self._job.settings.hang_timeout:
             frozen = [info.rank for each in heard if each.suspended for info in each.ranks]
             advice = "With --hang-timeout, the workers would now be killed"
+            if not frozen and (gone := first_exit(heard)) and gone.rank is not None:
+                frozen, advice = [gone.rank], f"Rank {gone.rank} {gone.summary}. {advice}"
             self._warn_once(self.deadlines.overdue(now, suspended), now, advice, frozen)
             return None
         if suspended and (phase := self.deadlines.overdue(now, suspended)):

@@ -4,6 +4,7 @@ import functools
 import statistics
 import time
 from collections.abc import Callable, Iterable
+from math import isfinite
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -146,6 +147,7 @@ class Telemetry:
             ended_at=max(ends, default=time.time()),
             routine=bool(times) and all(report.routine for report in reports),
             loss=mean_loss(report.loss for report in reports),
+            not_finite=tuple(r for r, (said, _) in by_rank.items() if not isfinite(said.loss or 0)),
             batch_size=_count(reports[0].batch_size),
             tokens=_count(reports[0].tokens),
             applied=reports[0].applied,

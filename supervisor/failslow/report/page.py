@@ -91,6 +91,7 @@ def _context(story: Story) -> dict[str, Any]:
     return {
         "story": story,
         "version": __version__,
+        "shared_gpus": bool(records.run.shared_gpus),
         "emulated": bool(trainer and trainer.pace_ms > 0),
         "clock": wall_clock(records),
         "end": latest[0] if latest and latest[0].event == "run_finished" else None,

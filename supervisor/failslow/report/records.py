@@ -80,6 +80,7 @@ class Run(BaseModel):
     nproc_per_node: Count = 0
     hosts: tuple[Text, ...] = ()
     device: Text = ""
+    shared_gpus: Count = 0
     trainer: _Trainer | None = None
     settings: _Settings = _Settings()
     versions: dict[Text, Text] = {}

@@ -24,6 +24,7 @@ _TIMES = {
     "wait_ms": "Waiting",
     "optimizer_ms": "Optimizer",
     "data_ms": "Data",
+    "host_ms": "Host",
 }
 
 

@@ -7,6 +7,7 @@ from failslow.control.desk import Desk
 from failslow.control.requests import Request, Result
 from failslow.layout import Plan
 from failslow.protocol import Order
+from tests.harness import wait_until
 
 EVEN, UNEVEN = Plan((4, 4), (4, 4)), Plan((3, 5), (4, 4))
 SPLIT = ("terminate_ctl", "pp_num_layers_0", "pp_num_layers_1", "pp_offset_1")
@@ -110,3 +111,64 @@ def test_a_command_that_asks_twice_is_served_once_and_junk_is_dropped(client):
     board.answer(request.id, Result(state="done"))
     board.publish(Order(), {})
     assert b"done" in client.get(f"failslow:result:{request.id}")
+
+
+def everything(client):
+    return {key.decode(): client.get(key) for key in client.keys("*")}
+
+
+def comes_back(client, turn, expected):
+    def whole():
+        turn()
+        return everything(client) == expected
+
+    wait_until(whole, "the deleted keys", seconds=10)
+
+
+def idle(desk, plan, waiting=()):
+    def turn():
+        assert desk.take(2) == []
+        desk.write_back(plan, waiting)
+
+    return turn
+
+
+@pytest.mark.parametrize(
+    "key", [*SPLIT[::3], "pp_num_layers_1", "batch_distribution", "dp_version"]
+)
+def test_a_deleted_key_comes_back_and_is_no_request(client, desk, refusals, key):
+    desk.write_back(Plan((3, 5), (6, 2)), [])
+    before, turn = everything(client), idle(desk, Plan((3, 5), (6, 2)))
+    client.delete(key)
+    comes_back(client, turn, before)
+    turn()
+    assert (before["dp_version"], refusals) == (b"1", [])
+
+
+def test_deleted_keys_come_back_around_half_typed_requests(client, desk):
+    client.mset({"pp_num_layers_0": 6, "batch_distribution": "[5, 3]"})
+    before = everything(client)
+    client.delete("terminate_ctl", "pp_num_layers_1", "pp_offset_1", "dp_version")
+    comes_back(client, idle(desk, EVEN), before)
+    client.mset({"pp_num_layers_1": 2, "terminate_ctl": 123, "dp_version": 1})
+    assert [request.change for request in desk.take(2)] == [Plan((6, 2)), Plan((), (5, 3))]
+
+
+def test_the_keys_of_requests_under_way_come_back_and_are_not_taken_twice(client, desk):
+    client.mset({"batch_distribution": "[5, 3]", "dp_version": 7, "pp_offset_1": 3})
+    waiting = [*desk.take(2), ask_for_3_and_5(client, desk)]
+    before, turn = everything(client), idle(desk, EVEN, waiting)
+    client.delete(*before)
+    comes_back(client, turn, before)
+    turn()
+
+
+@pytest.mark.parametrize("key", ["failslow:order", "failslow:workers", "last_error"])
+def test_a_deleted_key_of_the_board_comes_back_but_a_result_that_was_read_does_not(client, key):
+    board, values = Board(client), {"failslow:workers": "[]", "last_error": "refused"}
+    board.answer("read", Result(state="done"))
+    board.publish(Order(), values)
+    client.delete("failslow:result:read")
+    before = everything(client)
+    client.delete(key)
+    comes_back(client, lambda: board.publish(Order(), values), before)

@@ -27,14 +27,14 @@ class Board:
         self._client = client
         self._written: dict[str, str | bytes] = {}
         self._order_serial = -1
-        self._alive_at = 0.0
+        self._checked_at = 0.0
         self._results: dict[str, Result] = {}
         self._unwritten: set[str] = set()
         threading.Thread(target=self._relay_key_changes, name="keys", daemon=True).start()
 
     def forget(self) -> None:
         """Redis may have been started again, empty."""
-        self._written, self._order_serial, self._alive_at = {}, -1, 0
+        self._written, self._order_serial = {}, -1
         self._unwritten = set(self._results)
 
     def receive(self) -> tuple[list[Report], list[Request]]:
@@ -63,17 +63,20 @@ class Board:
         return bool(names and self._client.exists(*names))
 
     def publish(self, order: Order, values: Mapping[str, str | bytes]) -> None:
-        """Write what has changed."""
+        """Write what has changed, or has been deleted."""
         now, pipe = time.monotonic(), self._client.pipeline()
+        if check := now - self._checked_at > keys.CHECK_SECONDS:
+            self._checked_at = now
+            if self._client.exists(keys.ORDER, *self._written) <= len(self._written):
+                self._written, self._order_serial = {}, -1
         changed = {key: value for key, value in values.items() if self._written.get(key) != value}
         if changed:
             pipe.mset(changed)
         for name in self._unwritten & self._results.keys():
             pipe.set(keys.result(name), self._results[name].model_dump_json(), ex=_RESULT_SECONDS)
         is_new = order.serial != self._order_serial
-        if is_new or now - self._alive_at > 1:
+        if is_new or check:
             pipe.set(keys.ALIVE, order.serial, ex=_ALIVE_SECONDS)
-            self._alive_at = now
         if is_new:
             pipe.set(keys.ORDER, order.model_dump_json()).publish(keys.ORDER, order.serial)
         pipe.execute()

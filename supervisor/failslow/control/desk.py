@@ -6,6 +6,7 @@ plain SET removes it. So a key with none is new, even when it was set to the val
 
 import itertools
 import json
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Desk:
         # The distribution in force, and those that the operator has asked for since.
         self._counts: list[tuple[int, ...]] = []
         self._stop_taken = self._stop_refused = False
+        self._checked_at = 0.0
 
     def forget(self) -> None:
         """Redis has been started again, empty."""
@@ -75,7 +77,7 @@ class Desk:
 
     def write_back(self, plan: Plan, waiting: Sequence[Request]) -> None:
         """`waiting` are the requests from keys that have no outcome yet."""
-        if plan == self._shown:
+        if plan == self._shown and not self._refill(plan, waiting):
             return
         actions = {request.action for request in waiting}
         if "restart" not in actions:
@@ -88,8 +90,28 @@ class Desk:
         """Show again the request that was under way when Redis was lost."""
         for request in waiting:
             if request.action == "restart":
-                code = keys.RESTART_ON_DISK if request.disk else keys.RESTART_IN_MEMORY
-                self._write_split(request.change.layers or plan.layers, code)
+                self._write_split(request.change.layers or plan.layers, _code(request))
+
+    def _refill(self, plan: Plan, waiting: Sequence[Request]) -> bool:
+        """Put back deleted keys, and say whether there were any. No other key is touched."""
+        now = time.monotonic()
+        if now - self._checked_at < keys.CHECK_SECONDS:
+            return False
+        self._checked_at, control = now, keys.NO_REQUEST
+        for request in waiting:
+            plan = request.applied_to(plan)
+            control = _code(request) if request.action == "restart" else control
+        values: dict[str, int | str] = {keys.TERMINATE_CTL: control, **_split_keys(plan.layers)}
+        if plan.micro_batches:
+            values[keys.BATCH_DISTRIBUTION] = json.dumps(plan.micro_batches)
+            values[keys.DP_VERSION] = self._version or "0"
+        if self._client.exists(*values) == len(values):
+            return False
+        pipe = self._client.pipeline()
+        for name, value in values.items():
+            pipe.set(name, value, ex=_SEEN_SECONDS, nx=True)
+        pipe.execute()
+        return True
 
     def _read(self, key: str) -> str | None:
         """Unlike GET, MGET takes a key of another type for a missing one."""
@@ -172,6 +194,10 @@ class Desk:
         if self._atomically([keys.BATCH_DISTRIBUTION, keys.DP_VERSION], write).written:
             self._version = version
         self._counts = [counts]
+
+
+def _code(restart: Request) -> str:
+    return keys.RESTART_ON_DISK if restart.disk else keys.RESTART_IN_MEMORY
 
 
 def _split_keys(layers: Sequence[int]) -> dict[str, int]:

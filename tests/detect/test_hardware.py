@@ -3,6 +3,7 @@ import pytest
 from failslow.detect.hardware import judge, preflight_test, suspect_test
 from failslow.layout import Layout
 from failslow.measure import HardwareResult
+from tests.detect.simulator import Job
 
 
 @pytest.mark.parametrize("layout", [Layout(dp=2), Layout(pp=4), Layout(tp=8, pp=4, dp=64)])
@@ -36,3 +37,26 @@ def test_links_between_nodes_are_not_held_to_those_inside_one():
     times = {(rank, rank + 1): 10 if rank % 4 == 3 else 1 for rank in range(15)}
     result = HardwareResult({}, times | {(7, 8): 40}, 1)
     assert judge(result, ranks_per_node=4).slow_pairs == ((7, 8),)
+
+
+def test_an_nvlink_that_is_three_times_slower_fails():
+    times = {(0, 1): 0.18, (1, 2): 0.19, (2, 3): 0.54, (0, 3): 0.18}
+    verdict = judge(HardwareResult({}, times, 64 << 20))
+    assert verdict.slow_pairs == ((2, 3),)
+    assert "0.54 ms, against 0.18 ms" in verdict.evidence[0]
+
+
+def test_slow_memory_fails_a_rank_that_multiplies_as_fast_as_the_others():
+    result = HardwareResult(dict.fromkeys(range(4), 20), {}, 1, {0: 18, 1: 27, 2: 18.2, 3: 17.9})
+    verdict = judge(result)
+    assert verdict.slow_ranks == (1,)
+    assert "rank 1 copied memory in 27.0 ms" in verdict.evidence[0]
+
+
+def test_suspects_with_no_room_for_a_test_are_still_named():
+    job = Job(Layout(tp=2, dp=2))
+    job.run_test = lambda test: HardwareResult({}, {}, 1)
+    job.run(12)
+    job.slow = {2: 2, 3: 2}
+    job.run(20)
+    assert job.named() == [("compute", (2, 3))]

@@ -1,7 +1,9 @@
 """Feed a live job's steps to the detector and the planner, and act on what they say."""
 
 import dataclasses
-from collections.abc import Callable
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 
 from failslow.config.job import Job
 from failslow.control.journal import Journal
@@ -10,11 +12,16 @@ from failslow.control.requests import Request
 from failslow.control.windows import TimingWindows
 from failslow.detect.advice import advise, describe
 from failslow.detect.detector import Detector
+from failslow.detect.finding import name_ranks
 from failslow.detect.hardware import judge, preflight_test
 from failslow.layout import Layout, Plan
 from failslow.measure import Episode, HardwareResult, HardwareTest, Step
 from failslow.plan.policy import Decision, Options, Policy
 from failslow.protocol import Timings
+
+# A test whose result has not come by then was lost with a message.
+_MAX_STEPS_FOR_A_TEST = 100
+_MAX_LOGGED_PAIRS = 256
 
 
 def command_for(decision: Decision, plan: Plan) -> str:
@@ -36,6 +43,14 @@ def _words(plan: Plan) -> str:
     return f"layers {list(plan.layers)}, micro-batches {list(plan.micro_batches)}"
 
 
+def _left_out(parts: Iterable[Timings]) -> str:
+    ranks = defaultdict(list)
+    for part in sorted(parts, key=lambda part: part.rank):
+        if part.skipped:
+            ranks[part.skipped].append(part.rank)
+    return " ".join(f"On {name_ranks(each)}, {reason}." for reason, each in ranks.items())
+
+
 class Analyst:
     def __init__(
         self, job: Job, record: Record, journal: Journal, submit: Callable[[Request], None]
@@ -47,7 +62,7 @@ class Analyst:
         self._decision: Decision | None = None
         self._timings: dict[int, Timings] = {}
         self._windows = TimingWindows()
-        self._preflight_id = 0
+        self._preflight_id = self._steps_since_asked = 0
         self.advice = ""
         """The latest plan, while a slowdown is open."""
         if job.settings.preflight and not record.generation:
@@ -66,7 +81,12 @@ class Analyst:
             act = self._job.settings.mitigate == "auto"
             self._policy = Policy(layout, self._job.nproc_per_node, act, self._record.home)
         self._report(self._detector.observe(step), step.step)
-        if self._record.stage == Stage.RUNNING and (test := self._detector.take_test()):
+        self._steps_since_asked += 1
+        awaited = (
+            self._record.order.directives.test and self._steps_since_asked < _MAX_STEPS_FOR_A_TEST
+        )
+        may_ask = self._record.stage == Stage.RUNNING and not awaited
+        if may_ask and (test := self._detector.take_test()):
             self._ask_for(test)
         if self._record.order.directives.sample_every_step != self._detector.sample_every_step:
             self._record.direct(sample_every_step=self._detector.sample_every_step)
@@ -90,23 +110,35 @@ class Analyst:
         if len(self._timings) < self._job.layout.world_size:
             return
         parts, self._timings = self._timings.values(), {}
+        # A large job's list of pairs should not travel with every later order.
+        record.direct(test=None)
         result = HardwareResult(
             matmul_ms={part.rank: part.matmul_ms for part in parts if part.matmul_ms},
             transfer_ms={(a, b): ms for part in parts for a, b, ms in part.transfers},
             transfer_bytes=timings.transfer_bytes,
+            copy_ms={part.rank: part.copy_ms for part in parts if part.copy_ms},
         )
-        verdict = judge(result, self._job.nproc_per_node, record.plan)
         is_preflight = timings.test_id == self._preflight_id
+        transfers = list(result.transfer_ms.items())
+        if self._detector and not is_preflight:
+            verdict = self._detector.judge(result)
+            transfers = heapq.nlargest(_MAX_LOGGED_PAIRS, transfers, key=lambda item: item[1])
+        else:
+            verdict = judge(result, self._job.nproc_per_node, record.plan)
         found = "; ".join(verdict.evidence) or "nothing is slow"
+        if skipped := _left_out(parts):
+            found = " ".join((*(verdict.evidence or ["nothing that was tested is slow."]), skipped))
         self._journal.event(
             "preflight" if is_preflight else "hardware_tested",
             f"{'Preflight' if is_preflight else 'Hardware test'}: {found}",
-            "warning" if verdict.evidence else "info",
+            "warning" if verdict.evidence or skipped else "info",
             step=record.step,
             ranks=verdict.slow_ranks,
             links=verdict.slow_pairs,
             matmul_ms={str(rank): round(ms, 3) for rank, ms in result.matmul_ms.items()},
-            transfer_ms={f"{a}-{b}": round(ms, 3) for (a, b), ms in result.transfer_ms.items()},
+            transfer_ms={f"{a}-{b}": round(ms, 3) for (a, b), ms in sorted(transfers)},
+            copy_ms={str(rank): round(ms, 3) for rank, ms in result.copy_ms.items()},
+            skipped=skipped,
         )
         if self._detector and not is_preflight:
             self._report(self._detector.observe_test(result), record.step)
@@ -150,7 +182,7 @@ class Analyst:
         self._journal.event(event, message, step=self._record.step, reason=reason, **details)
 
     def _ask_for(self, test: HardwareTest) -> int:
-        self._timings = {}
+        self._timings, self._steps_since_asked = {}, 0
         test_id = self._record.order.directives.test_id + 1
         self._record.direct(test_id=test_id, test=test)
         return test_id

@@ -1,15 +1,18 @@
 """The detector that both a running job and `failslow analyze` use."""
 
 import math
+from dataclasses import replace
 
 from failslow.detect import hardware
 from failslow.detect.compute import ComputeCause, Sampler
 from failslow.detect.episodes import EpisodeBook, Point
 from failslow.detect.finding import Finding
+from failslow.detect.hardware import Verdict
 from failslow.detect.imbalance import ImbalanceWatch
 from failslow.detect.links import LinkCause
 from failslow.detect.sampling import SamplingCost, SamplingWindows
 from failslow.detect.steptime import Slowdown, StepTimeWatch
+from failslow.detect.survey import LinkSurvey
 from failslow.layout import Layout, Plan
 from failslow.measure import Clock, Episode, HardwareResult, HardwareTest, Step
 
@@ -43,6 +46,9 @@ class Detector:
         self._sampling_cost = SamplingCost()
         self._sampling = SamplingWindows()
         self._links = LinkCause(self._can_test)
+        self._survey = LinkSurvey(self._layout, ranks_per_node)
+        self._surveying = False
+        self._tested_ranks: tuple[int, ...] = ()
         self._imbalance = ImbalanceWatch(layout or Layout())
         self._book = EpisodeBook()
         self._watch = StepTimeWatch()
@@ -101,11 +107,41 @@ class Detector:
         """A test that would settle a doubt. Each is handed out once, and not too often."""
         if not self._can_test or self._latest is None:
             return None
+        if test := self._test_of_suspects(self._latest.plan):
+            self._surveying, self._tested_ranks = False, test.ranks
+            return test
+        if pairs := self._survey.take_pairs(self._latest):
+            self._surveying = True
+            return HardwareTest(pairs=pairs)
+        return None
+
+    def judge(self, result: HardwareResult, ratio: float = hardware.SLOW_TRANSFER) -> Verdict:
+        """What a test shows, given what earlier ones have."""
+        plan = self._latest.plan if self._latest else Plan()
+        healthy_ms = self._survey.healthy_ms(list(result.transfer_ms), plan)
+        return hardware.judge(result, self._ranks_per_node, plan, ratio, healthy_ms)
+
+    def observe_test(self, result: HardwareResult) -> list[Episode]:
+        """Take the result of a test from `take_test`, and return the episodes that it changed."""
+        step = self._latest
+        if step is None:
+            return []
+        if self._surveying:
+            self._take_survey(result, step)
+        else:
+            self._take_test_of_suspects(result, step)
+        changed = self._conclude(step, None)
+        if changed:
+            # Only tests that settle nothing make the next one wait longer.
+            self._test_gap = FIRST_TEST_GAP
+        return changed
+
+    def _test_of_suspects(self, plan: Plan) -> HardwareTest | None:
         ranks, pairs = self._compute.doubtful, self._links.doubtful_pairs()
         gap = self._test_gap if ranks or pairs else min(self._test_gap, LONGEST_RETEST_GAP)
         if self._since_test < gap:
             return None
-        pairs += self._links.unseen_pairs(self._latest.plan)
+        pairs += self._links.unseen_pairs(plan)
         tp = self._layout.tp
         for group in {rank // tp for rank in ranks} if tp > 1 else ():
             pairs += hardware.ring_pairs(range(group * tp, (group + 1) * tp))
@@ -115,26 +151,34 @@ class Detector:
         self._test_gap = FIRST_TEST_GAP if rested else min(2 * gap, LONGEST_TEST_GAP)
         self._since_test = 0
         self._links.begin_test()
+        if not ranks and self._survey.healthy_ms(pairs, plan).keys() == set(pairs):
+            return HardwareTest(pairs=tuple(pairs))
         return hardware.suspect_test(self._layout.world_size, ranks, pairs)
 
-    def observe_test(self, result: HardwareResult) -> list[Episode]:
-        """Take the result of a test from `take_test`, and return the episodes that it changed."""
-        step = self._latest
-        if step is None:
-            return []
-        clear = hardware.judge(result, self._ranks_per_node, step.plan)
-        faint = clear
-        if not self._noisy():
-            ratio = hardware.SLOW_SUSPECT_TRANSFER
-            faint = hardware.judge(result, self._ranks_per_node, step.plan, ratio)
-        self._compute.take_result(result, clear, step.plan)
-        crowded = self._compute.devices.cores.crowded
-        self._links.take_result(result, clear, faint, step, crowded)
-        changed = self._conclude(step, None)
-        if changed:
-            # Only tests that settle nothing make the next one wait longer.
-            self._test_gap = FIRST_TEST_GAP
-        return changed
+    def _take_test_of_suspects(self, result: HardwareResult, step: Step) -> None:
+        clear = self.judge(result)
+        faint = clear if self._noisy() else self.judge(result, hardware.SLOW_SUSPECT_TRANSFER)
+        devices = self._compute.devices
+        # A rank that has slowed down, and has no room for a test, is named on the job's own times.
+        untested = {
+            rank: 0.0
+            for rank in self._tested_ranks
+            if (device := devices.slow.get(step.plan.slot_of(rank))) and not device.always
+        }
+        all_ranks = replace(result, matmul_ms={**untested, **result.matmul_ms})
+        self._compute.take_result(all_ranks, clear, step.plan)
+        self._links.take_result(result, clear, faint, step, devices.cores.crowded)
+
+    def _take_survey(self, result: HardwareResult, step: Step) -> None:
+        plan, crowded = step.plan, self._compute.devices.cores.shared
+        healthy_ms = self._survey.healthy_ms(list(result.transfer_ms), plan)
+        slow = hardware.slow_transfers(
+            result, self._ranks_per_node, plan, hardware.SLOW_TRANSFER, healthy_ms, crowded
+        )
+        for pair, usual_ms in self._survey.take_result(result, slow, plan).items():
+            evidence = hardware.transfer_sentence(result, pair, usual_ms, pair in healthy_ms)
+            self._links.name_surveyed(frozenset(map(plan.slot_of, pair)), step.step, evidence)
+            self._since_test = 0
 
     def _follow_job(self, step: Step) -> list[Episode]:
         """Keep step times comparable across restarts, plans and batch sizes."""
@@ -193,7 +237,11 @@ class Detector:
         timed = (
             None if step.traffic is None else step.traffic[step.traffic["clock"] != Clock.ENQUEUE]
         )
-        if timed is not None and len(timed):
+        has_timed = timed is not None and len(timed) > 0
+        unexplained = self._watch.slowdown if "unknown" in self._book else None
+        healthy = not slowed and not self._book.has_fault
+        self._survey.add(has_timed, healthy, unexplained, bool(devices.suspects))
+        if timed is not None and has_timed:
             self._links.transfers.add(step, timed, not slowed and "link" not in self._book)
             self._links.review(step.plan, slowed, devices.suspects, self._noisy())
         elif recovered:

@@ -12,12 +12,16 @@ from failslow.measure import HardwareResult, HardwareTest
 Pair = tuple[int, int]
 Key = TypeVar("Key")
 
-SLOW_MATMUL = 1.15
+SLOW_MATMUL = SLOW_COPY = 1.15
 SLOW_TRANSFER = 1.5
 # Where a job's own traffic has already shown the fault, the test need only say where it is.
 SLOW_SUSPECT_TRANSFER = 1.12
 # Smaller differences are the jitter of waking a process.
 LEAST_GAP_MS = 0.5
+# Ranks that share cores can lose this long in a test to the scheduler.
+LONGEST_QUEUE_MS = 20
+# Only GPUs send this much. Their time is the mean of many transfers, with no waking in between.
+GPU_TRANSFER_BYTES = 64 << 20
 REFERENCES = 3
 
 
@@ -67,15 +71,56 @@ def suspect_test(world_size: int, ranks: Iterable[int], pairs: Iterable[Pair]) -
     return HardwareTest(tuple(sorted(tested)), tuple(sorted({*links, *references})))
 
 
-def _outliers(times: Mapping[Key, float], ratio: float) -> dict[Key, float]:
+def node_of(rank: int, plan: Plan, ranks_per_node: int | None) -> int:
+    return plan.slot_of(rank) // ranks_per_node if ranks_per_node else 0
+
+
+def _outliers(
+    times: Mapping[Key, float], ratio: float, gap_ms: float = LEAST_GAP_MS
+) -> dict[Key, float]:
     """The keys that stand clear of the quicker half, each with the time that is typical."""
     ordered = sorted(ms for ms in times.values() if ms > 0)
     if len(ordered) < 2:
         return {}
     typical = ordered[(len(ordered) - 1) // 2]
     scatter = typical - ordered[len(ordered) // 8]
-    limit = max(typical * ratio, typical + 3 * scatter, typical + LEAST_GAP_MS)
+    limit = max(typical * ratio, typical + 3 * scatter, typical + gap_ms)
     return {key: typical for key, ms in times.items() if ms > limit}
+
+
+def slow_transfers(
+    result: HardwareResult,
+    ranks_per_node: int | None,
+    plan: Plan,
+    ratio: float,
+    healthy_ms: Mapping[Pair, float],
+    crowded: bool = False,
+) -> dict[Pair, float]:
+    """The slow pairs with their usual times: their own healthy ones, or else their peers'."""
+    gap_ms = LONGEST_QUEUE_MS if crowded else LEAST_GAP_MS
+    if result.transfer_bytes >= GPU_TRANSFER_BYTES:
+        gap_ms = 0
+    kinds: dict[bool, dict[Pair, float]] = defaultdict(dict)
+    for pair, ms in result.transfer_ms.items():
+        kinds[len({node_of(rank, plan, ranks_per_node) for rank in pair}) == 1][pair] = ms
+    usual_ms: dict[Pair, float] = {}
+    for times in kinds.values():
+        usual_ms |= _outliers(times, ratio, gap_ms)
+    return {
+        pair: usual
+        for pair, usual in {**usual_ms, **healthy_ms}.items()
+        if result.transfer_ms.get(pair, 0) > max(usual * ratio, usual + gap_ms)
+    }
+
+
+def transfer_sentence(result: HardwareResult, pair: Pair, usual_ms: float, own: bool) -> str:
+    """`own` says that `usual_ms` is the pair's healthy time, and not its peers'."""
+    digits = 1 if usual_ms >= 1 else 2
+    return (
+        f"In a test, ranks {pair[0]} and {pair[1]} exchanged {result.transfer_bytes / 2**20:.3g} "
+        f"MiB in {result.transfer_ms[pair]:.{digits}f} ms, against {usual_ms:.{digits}f} ms "
+        f"{'when healthy' if own else 'for other pairs'}."
+    )
 
 
 def judge(
@@ -83,27 +128,29 @@ def judge(
     ranks_per_node: int | None = None,
     plan: Plan | None = None,
     slow_transfer: float = SLOW_TRANSFER,
+    healthy_ms: Mapping[Pair, float] | None = None,
 ) -> Verdict:
-    """Name the ranks and pairs that are much slower than the rest.
+    """Name the ranks and pairs that are much slower than the rest, or than their `healthy_ms`.
 
     With `ranks_per_node`, links inside a node and links between nodes are judged apart.
     """
-    slow_ranks = _outliers(result.matmul_ms, SLOW_MATMUL)
-    slot_of = (plan or Plan()).slot_of
-    kinds: dict[bool, dict[Pair, float]] = defaultdict(dict)
-    for pair, ms in result.transfer_ms.items():
-        nodes = {slot_of(rank) // ranks_per_node for rank in pair} if ranks_per_node else {0}
-        kinds[len(nodes) == 1][pair] = ms
-    slow_pairs: dict[Pair, float] = {}
-    for times in kinds.values():
-        slow_pairs |= _outliers(times, slow_transfer)
-    evidence = [
-        f"In a test, rank {rank} multiplied matrices in {result.matmul_ms[rank]:.1f} ms, "
-        f"against {typical:.1f} ms on other ranks."
-        for rank, typical in sorted(slow_ranks.items())[:MOST_NAMED]
-    ] + [
-        f"In a test, ranks {pair[0]} and {pair[1]} exchanged {result.transfer_bytes / 2**20:.3g} "
-        f"MiB in {result.transfer_ms[pair]:.1f} ms, against {typical:.1f} ms for other pairs."
-        for pair, typical in sorted(slow_pairs.items())[:MOST_NAMED]
+    slow_ranks: set[int] = set()
+    evidence = []
+    for work, times, ratio in (
+        ("multiplied matrices", result.matmul_ms, SLOW_MATMUL),
+        ("copied memory", result.copy_ms, SLOW_COPY),
+    ):
+        slow = _outliers(times, ratio)
+        slow_ranks |= slow.keys()
+        evidence += [
+            f"In a test, rank {rank} {work} in {times[rank]:.1f} ms, "
+            f"against {typical:.1f} ms on other ranks."
+            for rank, typical in sorted(slow.items())[:MOST_NAMED]
+        ]
+    healthy_ms = healthy_ms or {}
+    slow_pairs = slow_transfers(result, ranks_per_node, plan or Plan(), slow_transfer, healthy_ms)
+    evidence += [
+        transfer_sentence(result, pair, usual_ms, pair in healthy_ms)
+        for pair, usual_ms in sorted(slow_pairs.items())[:MOST_NAMED]
     ]
     return Verdict(tuple(sorted(slow_ranks)), tuple(sorted(slow_pairs)), tuple(evidence))

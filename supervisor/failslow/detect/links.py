@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from failslow.detect.finding import MOST_NAMED, Finding, name_ranks
-from failslow.detect.hardware import Pair, Verdict, ring_pairs
+from failslow.detect.hardware import LONGEST_QUEUE_MS, Pair, Verdict, ring_pairs
 from failslow.detect.stats import ranks_by_slot
 from failslow.detect.transfers import SlowChannel, TransferWatch
 from failslow.layout import Plan
@@ -14,8 +14,6 @@ UNSEEN_STEPS = 200
 MOST_CHANNELS = 64
 # Such a rise is worth a test even where noise hides it in the step time.
 GLARING = 3
-# Ranks that share cores can lose this long in a test to the scheduler, so a second test must agree.
-LONGEST_QUEUE_MS = 20
 
 
 @dataclass
@@ -26,6 +24,8 @@ class _SlowLink:
     """The channels that have shown it to be slow, and so can show it to be well."""
     test_ms: float | None = None
     unseen_for: int = 0
+    surveyed: bool = False
+    """Tests alone found it, and they know its healthy time."""
 
 
 def _sentence(channel: SlowChannel) -> str:
@@ -86,6 +86,9 @@ class LinkCause:
             link.keys |= self._links.pop(wider).keys
         self._links[slots] = link
 
+    def name_surveyed(self, slots: frozenset[int], first_step: int, evidence: str) -> None:
+        self._name(slots, _SlowLink(first_step, (evidence,), surveyed=True))
+
     def begin_test(self) -> None:
         """Remember the doubts: their window of traffic may be over when the result comes."""
         self._under_test = self._doubtful
@@ -116,6 +119,7 @@ class LinkCause:
             ends = frozenset(map(step.plan.slot_of, pair))
             if ends in self._links or set(pair) & set(clear.slow_ranks):
                 continue
+            # On shared cores, a second test must agree.
             if crowded and pair not in earlier and times[pair] < quickest + LONGEST_QUEUE_MS:
                 continue
             channels = [c for c in self._under_test if set(pair) <= set(c.ranks)]
@@ -139,8 +143,12 @@ class LinkCause:
             if link is None or (link.keys and not link.unseen_for):
                 continue
             link.test_ms = link.test_ms or ms
-            like_others = len(result.transfer_ms) > 1 and pair not in verdict.slow_pairs
-            if like_others or ms < link.test_ms / 3:
+            passed = pair not in verdict.slow_pairs
+            if link.surveyed:
+                recovered = passed
+            else:
+                recovered = (passed and len(result.transfer_ms) > 1) or ms < link.test_ms / 3
+            if recovered:
                 del self._links[ends]
 
     def finding(self, plan: Plan) -> Finding | None:

@@ -10,7 +10,7 @@ from failslow.control.journal import Journal
 from failslow.control.record import Record, Stage
 from failslow.layout import Layout
 from failslow.measure import Clock
-from failslow.protocol import Facts, Order
+from failslow.protocol import Facts, Order, Timings
 from tests.detect.simulator import Job
 
 
@@ -48,3 +48,38 @@ def test_workers_are_told_once_to_sample_every_step_and_once_to_stop(watched):
     assert job.run(2).sample_every_step
     directives = job.run(30)
     assert (directives.sample_every_step, directives.serial) == (False, 2)
+
+
+def answer(job, transfer_ms, skipped=""):
+    test_id = job.record.order.directives.test_id
+    for rank, transfers in enumerate([((0, 1, transfer_ms),) if transfer_ms else (), ()]):
+        fields = {"matmul_ms": None, "transfers": transfers, "transfer_bytes": 64 << 20}
+        job.analyst.add_timings(Timings(test_id=test_id, rank=rank, skipped=skipped, **fields))
+    return [event for event in job.events if event["event"] == "hardware_tested"][-1]
+
+
+def test_the_link_of_two_ranks_is_named_by_tests_that_come_one_at_a_time(watched):
+    job = watched(Layout(dp=2))
+    assert job.run(30).test.pairs == ((0, 1),)
+    answer(job, 0.18)
+    assert job.record.order.directives.test is None
+    for test_id in (2, 3):
+        assert job.run(60, stretch=1.5).test_id == test_id
+        assert answer(job, 0.54)["links"] == ((0, 1),)
+    assert [(episode.cause, episode.ranks) for episode in job.analyst.episodes] == [
+        ("link", (0, 1))
+    ]
+
+
+def test_the_event_says_what_was_skipped(watched):
+    job = watched(Layout(dp=2))
+    job.run(30)
+    event = answer(job, None, "too little memory was free for the transfers")
+    assert event["skipped"] == "On ranks 0 and 1, too little memory was free for the transfers."
+    assert event["skipped"] in event["message"]
+
+
+def test_ranks_that_share_a_gpu_are_not_tested(watched):
+    job = watched(Layout(dp=2), share_gpu=True)
+    job.run(30)
+    assert job.run(60, stretch=1.5).test_id == 0

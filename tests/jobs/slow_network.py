@@ -7,7 +7,7 @@ import os
 import sys
 from pathlib import Path
 
-from tests.chaos import ADDRESSES, run, second_host
+from tests.chaos_job import ADDRESSES, run, second_host
 from tests.harness import TINY, Supervisor, free_port
 
 JOB = (*TINY, "--tp", 1, "--pp", 1, "--nproc-per-node", 1, "--pace-ms", 10, "--probe", 0)

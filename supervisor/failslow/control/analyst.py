@@ -77,6 +77,8 @@ class Analyst:
         if not self._detector or not self._policy:
             layout: Layout = facts.layout if facts else self._job.layout
             can_test = bool(facts and "test" not in facts.refusals)
+            # Ranks that take turns on a GPU would time each other, not the hardware.
+            can_test &= not self._job.settings.share_gpu
             self._detector = Detector(layout, can_test, ranks_per_node=self._job.nproc_per_node)
             act = self._job.settings.mitigate == "auto"
             self._policy = Policy(layout, self._job.nproc_per_node, act, self._record.home)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import median, median_low
 
 from failslow.detect.steptime import Slowdown
-from failslow.measure import Cause, Episode
+from failslow.measure import Episode
 
 SLOW_STEPS = 2
 MIN_RISE, RISE_IN_DEVIATIONS = 0.04, 2.5
@@ -60,7 +60,7 @@ class SamplingWindows:
         self._calm_ms = 0.0
         self._steps = self._rest = 0
         self._slowdown: Slowdown | None = None
-        self._named: set[tuple[Cause, tuple[int, ...]]] = set()
+        self._named: set[tuple[str, tuple[int, ...]]] = set()
 
     def forget_steps(self) -> None:
         """Earlier step times are no standard for the coming ones."""
@@ -72,7 +72,7 @@ class SamplingWindows:
         self._steps += 1
         self._recent.append(time_ms)
         recent = list(self._recent)
-        named = {(e.cause, e.ranks) for e in episodes if e.cause != "unknown"}
+        named = {(str(e.cause), e.ranks) for e in episodes if e.cause != "unknown"}
         newly_named, self._named = bool(named - self._named), named
         unexplained = slowdown is not None and not any(ranks for _, ranks in named)
         newly_slow, self._slowdown = unexplained and slowdown is not self._slowdown, slowdown

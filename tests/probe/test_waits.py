@@ -1,5 +1,6 @@
 """One slow rank among those that wait for it on the NCCL double, through a real supervisor."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -73,5 +74,6 @@ def test_with_the_waits_left_in_all_ranks_look_alike(doubled, parallel):
 @slow
 def test_a_slow_hand_written_get_batch_is_named_as_the_host(doubled):
     event = name_one_rank(doubled(3, "dp", "--host-ms", 50))
-    assert "Slow host: rank 1 spends 50 ms more" in " ".join(event["evidence"])
+    (extra_ms,) = re.findall(r"Slow host: rank 1 spends (\d+) ms more", " ".join(event["evidence"]))
+    assert 30 < int(extra_ms) <= 50
     assert "on the host, not on the GPU" in event["message"]

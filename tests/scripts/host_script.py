@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 ON_GPU = torch.cuda.is_available()
-DEVICE = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count() if ON_GPU else "cpu"
+DEVICE = int(os.environ["LOCAL_RANK"]) if ON_GPU else "cpu"
 
 
 class Model(torch.nn.Linear):

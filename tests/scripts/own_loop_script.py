@@ -123,7 +123,7 @@ def refuse(*_, **__):
 
 
 if ON_GPU:
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 dist.init_process_group("nccl" if ON_GPU else "gloo")
 parallel_state.initialize_model_parallel(args.shards, args.stages, create_gloo_process_groups=False)
 tensor_parallel.model_parallel_cuda_manual_seed(1)

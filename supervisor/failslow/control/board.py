@@ -65,7 +65,7 @@ class Board:
     def publish(self, order: Order, values: Mapping[str, str | bytes]) -> None:
         """Write what has changed, or has been deleted."""
         now, pipe = time.monotonic(), self._client.pipeline()
-        if check := now - self._checked_at > keys.CHECK_SECONDS:
+        if check := now - self._checked_at > desk.CHECK_SECONDS:
             self._checked_at = now
             if self._client.exists(keys.ORDER, *self._written) <= len(self._written):
                 self._written, self._order_serial = {}, -1

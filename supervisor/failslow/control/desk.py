@@ -20,6 +20,8 @@ from failslow.layout import Plan
 _SEEN_SECONDS = 10 * 365 * 86400
 _NO_EXPIRY = -1
 _EMPTY = ("", "0", "none", "false")
+CHECK_SECONDS = 0.5
+"""How often the controller looks for keys of its own that have been deleted."""
 WATCHED = (keys.TERMINATE_CTL, keys.DP_VERSION, keys.FINISHED)
 
 
@@ -95,7 +97,7 @@ class Desk:
     def _refill(self, plan: Plan, waiting: Sequence[Request]) -> bool:
         """Put back deleted keys, and say whether there were any. No other key is touched."""
         now = time.monotonic()
-        if now - self._checked_at < keys.CHECK_SECONDS:
+        if now - self._checked_at < CHECK_SECONDS:
             return False
         self._checked_at, control = now, keys.NO_REQUEST
         for request in waiting:

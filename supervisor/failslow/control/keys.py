@@ -15,9 +15,6 @@ MIN_ITER_TIME = "min_iter_time"
 LAYERS_PREFIX = "pp_num_layers_"
 OFFSET_PREFIX = "pp_offset_"
 
-CHECK_SECONDS = 0.5
-"""How often the controller looks for keys of its own that have been deleted."""
-
 RESTART_IN_MEMORY = "123"
 RESTART_ON_DISK = "321"
 NO_REQUEST = "None"

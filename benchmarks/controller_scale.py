@@ -17,7 +17,7 @@ from benchmarks.common import Targets
 from failslow.config.job import resolve
 from failslow.control import keys
 from failslow.control.access import connect
-from failslow.control.record import ControllerStart, bundled_facts
+from failslow.control.record import ControllerStart, begin_record, bundled_facts
 from failslow.control.server import RedisServer, find_redis
 from failslow.control.status import Status
 from failslow.measure import TRAFFIC_ROW, Clock, rank_rows
@@ -157,6 +157,7 @@ def main():
         start = ControllerStart(
             job=job, agent="agent0", run_name="0", log_folder=folder, memory_folder=folder, **where
         )
+        begin_record(start)
         (folder / "start.json").write_text(start.model_dump_json())
         (folder / "redis.conf").write_text(server.configuration())
         commands = (

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import secrets
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -55,7 +54,7 @@ class Controller:
     def __init__(self, start: ControllerStart, client: redis.Redis, console: Console) -> None:
         self._job = job = start.job
         self._now = self._began = now = time.monotonic()
-        self._keeper = RecordKeeper(start, secrets.token_hex(8), now)
+        self._keeper = RecordKeeper(start)
         self._record = record = self._keeper.record
         self._journal = journal = Journal(start.log_folder)
         self._history = RankHistory(start.log_folder)

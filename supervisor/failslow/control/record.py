@@ -1,6 +1,7 @@
 """What the controller knows, kept where a successor can find it."""
 
 import contextlib
+import secrets
 import time
 from enum import StrEnum
 from pathlib import Path
@@ -15,6 +16,7 @@ from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import patiently, write_atomically
 
 _MOST_FALLBACKS = 4
+_RECORD = "record.json"
 
 
 class ControllerStart(BaseModel):
@@ -207,16 +209,12 @@ def plan_to_resume(saved: Plan, facts: Facts | None) -> Plan:
 
 
 class RecordKeeper:
-    """Takes over a crashed controller's record or begins one, and saves it as it changes."""
+    """Takes up the record that node 0 or a crashed controller left, and saves it as it changes."""
 
-    def __init__(self, start: ControllerStart, token: str, now: float) -> None:
-        self._start, self._store = start, CheckpointStore(start.job.ckpt_dir)
-        self._path = start.memory_folder / "record.json"
+    def __init__(self, start: ControllerStart) -> None:
+        self._start, self._path = start, start.memory_folder / _RECORD
         self._saved: tuple[object, ...] = ()
-        try:
-            self.record = Record.model_validate_json(self._path.read_bytes())
-        except FileNotFoundError:
-            self.record = self._begin(token, now)
+        self.record = Record.model_validate_json(self._path.read_bytes())
 
     def save(self) -> None:
         record = self.record
@@ -243,23 +241,25 @@ class RecordKeeper:
             ended=record.stage == Stage.ENDED,
         )
 
-    def _begin(self, token: str, now: float) -> Record:
-        store, facts = self._store, bundled_facts(self._start.job)
-        self._store.write_token(token)
-        earlier = RunState.load(store)
-        steps = patiently(store.steps)
-        manifest = next(filter(None, map(store.manifest, steps)), None)
-        saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
-        return Record(
-            # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
-            order=Order(
-                serial=time.time_ns() // 1000, run_name=self._start.run_name, folder_token=token
-            ),
-            entered_at=now,
-            plan=plan_to_resume(saved, facts),
-            home=earlier.home if earlier else None,
-            held=bool(earlier and earlier.held),
-            facts=facts,
-            saved_step=max(steps, default=0),
-            reason="resume" if manifest else "start",
-        )
+
+def begin_record(start: ControllerStart) -> None:
+    """Call while the checkpoint folder is known to work, so that no controller needs it to start."""
+    store, facts = CheckpointStore(start.job.ckpt_dir), bundled_facts(start.job)
+    token = secrets.token_hex(8)
+    store.write_token(token)
+    earlier = RunState.load(store)
+    steps = patiently(store.steps)
+    manifest = next(filter(None, map(store.manifest, steps)), None)
+    saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
+    record = Record(
+        # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
+        order=Order(serial=time.time_ns() // 1000, run_name=start.run_name, folder_token=token),
+        entered_at=time.monotonic(),
+        plan=plan_to_resume(saved, facts),
+        home=earlier.home if earlier else None,
+        held=bool(earlier and earlier.held),
+        facts=facts,
+        saved_step=max(steps, default=0),
+        reason="resume" if manifest else "start",
+    )
+    (start.memory_folder / _RECORD).write_text(record.model_dump_json())

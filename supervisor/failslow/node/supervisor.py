@@ -15,7 +15,7 @@ from failslow import linux
 from failslow.config.job import Job
 from failslow.config.settings import port_range
 from failslow.console import Console
-from failslow.control.record import ControllerStart, RunState
+from failslow.control.record import ControllerStart, RunState, begin_record
 from failslow.control.server import RedisServer, plan_server
 from failslow.errors import UserError
 from failslow.logs import folder as log_folders
@@ -146,6 +146,13 @@ def _host_control_plane(
         log_folder=folder,
         memory_folder=memory,
     )
+    try:
+        begin_record(start)
+    except OSError as error:
+        lease.release()
+        raise UserError(
+            f"Cannot use {error.filename}: {error.strerror}. Check its disk."
+        ) from error
     return server, Services(loop, server, start, lease)
 
 

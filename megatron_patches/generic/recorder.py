@@ -10,10 +10,11 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from failslow.protocol import Phase
+from failslow.protocol import Notice, Phase
 from failslow.worker_protocol import Hello, PhaseChange, StepReport
 from megatron_patches import gloo_probe
 from megatron_patches.channel import Channel
+from megatron_patches.generic.loss_check import LossCheck
 from megatron_patches.stopwatch import Span, Stopwatch
 from megatron_patches.trace import Trace
 
@@ -51,6 +52,7 @@ class Recorder:
         self._off = False
         self._gpu: torch.device | None = None
         self._trace = Trace(channel.assignment, channel.rank)
+        self._loss_check = LossCheck()
         self._phase: Phase = "step"
         self._step, self._began_ns = 0, time.monotonic_ns()
         self._routine = self._evaluated = self._evaluated_before = self._has_gradients = False
@@ -131,6 +133,8 @@ class Recorder:
         if self._backward_depth > 1 or not (isinstance(root, torch.Tensor) and root.requires_grad):
             return
         self.expect_update(root)
+        if self.automatic:
+            self._loss_check.backward_from(root)
         # A forward pass that raised has left its count behind.
         self._forward_depth = 0
         self._begin_pass("backward_ms")
@@ -258,8 +262,21 @@ class Recorder:
             measured=stopwatch.end_step(time_ms),
         )
         self.channel.send(report)
+        if step := self._loss_check.first_bad_step(self._step):
+            self._report_divergence(step)
         self._began_ns, self._routine, self._phase = now_ns, True, "step"
         self._evaluated_before, self._evaluated, self._has_gradients = self._evaluated, False, False
         if self._trace.due():
             self._trace.toggle()
             self._routine = False
+
+    def _report_divergence(self, step: int) -> None:
+        rank, reason = self.channel.rank, "the loss is not finite"
+        message = (
+            f"From step {step} on, {reason} on rank {rank}. This script is not rolled back: stop "
+            "it, resume from an earlier checkpoint, and lower the learning rate or check the data"
+        )
+        fields = {"step": step, "ranks": (rank,), "reason": reason}
+        self.channel.send(
+            Notice.model_validate({"event": "loss_diverged", "message": message, "fields": fields})
+        )

@@ -271,7 +271,7 @@ class Notice(Message):
     event: str
     message: str
     warning: bool = False
-    fields: dict[str, int | float | str] = {}
+    fields: dict[str, int | float | str | tuple[int, ...]] = {}
 
 
 Report = NodeStatus | StepSummary | Memberships | Timings | Notice

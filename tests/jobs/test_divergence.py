@@ -57,3 +57,22 @@ def test_a_script_that_cannot_be_rolled_back_gets_the_events(supervisor, tmp_pat
     assert len(job.steps()) == 80 and not (job.folder / "merged").exists()
     for line in (job.run_folder / "steps.jsonl").read_text().splitlines():
         json.loads(line, parse_constant=pytest.fail)
+
+
+PLAIN_SCRIPT = """
+import torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(1, 21):
+    optimizer.zero_grad()
+    loss = model(torch.ones(2)).sum() * (torch.nan if step == 12 else 1)
+    (loss + (torch.inf if step == 5 else 0)).backward()
+    optimizer.step()
+"""
+
+
+def test_a_script_that_reports_no_loss_gets_the_event_and_is_left_alone(supervisor, tmp_path):
+    (tmp_path / "train.py").write_text(PLAIN_SCRIPT)
+    job = supervisor("--", tmp_path / "train.py")
+    job.finish()
+    assert [(e["step"], e["ranks"]) for e in job.events("loss_diverged")] == [(12, [0])]

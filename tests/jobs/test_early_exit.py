@@ -71,3 +71,11 @@ def test_finishing_while_a_peer_exports_fails_nothing(start):
     job = start("exports")
     job.finish()
     assert not job.events("worker_failed")
+
+
+@slow
+def test_a_rank_that_only_hangs_is_named_in_the_warning(supervisor, tmp_path):
+    script = SCRIPT.replace("sys.exit(0)", "time.sleep(3600)")
+    (tmp_path / "hangs.py").write_text(script)
+    job = supervisor("--nproc-per-node", 2, "--", tmp_path / "hangs.py", "waits")
+    assert job.wait_for_event("hang_suspected")["ranks"] == [1]

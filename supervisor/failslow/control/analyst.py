@@ -58,6 +58,7 @@ class Analyst:
         self._job, self._record, self._journal, self._submit = job, record, journal, submit
         self._detector: Detector | None = None
         self._policy: Policy | None = None
+        self._watched: Layout | None = None
         self._held = False
         self._decision: Decision | None = None
         self._timings: dict[int, Timings] = {}
@@ -74,8 +75,10 @@ class Analyst:
 
     def observe(self, step: Step, options: Options) -> None:
         facts = self._record.facts
-        if not self._detector or not self._policy:
-            layout: Layout = facts.layout if facts else self._job.layout
+        layout = facts.layout if facts else self._job.layout
+        # A script's first step can overtake its word on how its ranks are arranged.
+        if not self._detector or not self._policy or layout != self._watched:
+            self._watched = layout
             can_test = bool(facts and "test" not in facts.refusals)
             # Ranks that take turns on a GPU would time each other, not the hardware.
             can_test &= not self._job.settings.share_gpu

@@ -207,6 +207,8 @@ class Controller:
                 self._folder.hear(report, self._now)
             case Notice(event="stop_declined"):
                 self._lifecycle.stop_declined(report.message)
+            case Notice(event="loss_diverged"):
+                self._losses.hear(report)
             case Notice():
                 level = "warning" if report.warning else "info"
                 self._journal.event(report.event, report.message, level, **report.fields)

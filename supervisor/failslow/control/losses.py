@@ -10,12 +10,20 @@ from failslow.control.roster import Roster
 from failslow.control.steps import FinishedStep
 from failslow.detect.finding import name_ranks
 from failslow.detect.loss import SpikeWatch
+from failslow.protocol import Notice
 
 
 class LossWatch:
     def __init__(self, job: Job, record: Record, roster: Roster, journal: Journal) -> None:
         self._job, self._record, self._roster, self._journal = job, record, roster, journal
         self._spikes = SpikeWatch()
+        self._told_in = 0
+
+    def hear(self, notice: Notice) -> None:
+        """Each rank of a script that reports no loss says so. Once a generation is enough."""
+        if self._told_in != self._record.generation:
+            self._told_in = self._record.generation
+            self._journal.event(notice.event, notice.message, "warning", **notice.fields)
 
     def observe(self, finished: FinishedStep) -> None:
         record, step, loss = self._record, finished.measured.step, finished.loss

@@ -47,15 +47,19 @@ def first_exit(nodes: Nodes) -> Failure | None:
     return min(exits, key=lambda each: each.time, default=None)
 
 
-def awaited_exit(nodes: Nodes, communicators: Mapping[int, Communicator]) -> Failure | None:
-    """A rank that has exited, though its peers wait for it in a call."""
-    heard = [node for node in nodes if node and node.positions is not None]
+def awaited_ranks(nodes: Nodes, communicators: Mapping[int, Communicator]) -> tuple[int, ...]:
+    """Those of a script that their peers wait for in a call."""
+    heard = [node.positions for node in nodes if node and node.positions is not None]
     if len(heard) < len(nodes):
-        return None
-    rows = (row for node in heard for row in node.positions or ())
-    positions = [Position(*row) for row in rows if len(row) == len(Position._fields)]
-    late = late_ranks(positions, communicators)
-    return next((each for node in heard for each in node.exited if each.rank in late), None)
+        return ()
+    rows = (row for positions in heard for row in positions if len(row) == len(Position._fields))
+    return late_ranks([Position(*row) for row in rows], communicators)
+
+
+def awaited_exit(nodes: Nodes, communicators: Mapping[int, Communicator]) -> Failure | None:
+    """A rank that has exited, though its peers wait for it."""
+    late = awaited_ranks(nodes, communicators)
+    return next((each for node in nodes if node for each in node.exited if each.rank in late), None)
 
 
 def blame_early_exit(nodes: Nodes) -> Nodes:

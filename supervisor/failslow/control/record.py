@@ -243,7 +243,7 @@ class RecordKeeper:
 
 
 def begin_record(start: ControllerStart) -> None:
-    """Call while the checkpoint folder is known to work, so that no controller needs it to start."""
+    """Call while the checkpoint folder is known to work: no controller needs it to start."""
     store, facts = CheckpointStore(start.job.ckpt_dir), bundled_facts(start.job)
     token = secrets.token_hex(8)
     store.write_token(token)

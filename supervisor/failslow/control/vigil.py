@@ -8,7 +8,7 @@ from typing import Literal
 from failslow.config.job import Job
 from failslow.control.deadlines import Deadlines
 from failslow.control.journal import Journal
-from failslow.control.outcome import first_exit
+from failslow.control.outcome import awaited_ranks, first_exit
 from failslow.control.record import Record
 from failslow.control.roster import Roster
 from failslow.control.windows import STEPS_TIMED_AFTER_A_HANG
@@ -128,16 +128,27 @@ class Vigil:
         if not (hooked or activity or suspended):
             return None
         if not hooked and not self._job.settings.hang_timeout:
-            frozen = [info.rank for each in heard if each.suspended for info in each.ranks]
-            advice = "With --hang-timeout, the workers would now be killed"
-            if not frozen and (gone := first_exit(heard)) and gone.rank is not None:
-                frozen, advice = [gone.rank], f"Rank {gone.rank} {gone.summary}. {advice}"
-            self._warn_once(self.deadlines.overdue(now, suspended), now, advice, frozen)
+            late = self.deadlines.overdue(now, suspended)
+            ranks, blame = self._suspects(heard) if late and not self._warned_of_hang else ([], "")
+            advice = f"{blame}With --hang-timeout, the workers would now be killed"
+            self._warn_once(late, now, advice, ranks)
             return None
         if suspended and (phase := self.deadlines.overdue(now, suspended)):
             self._overdue, self._advice = self._no_progress(phase, now), ""
             return "hang"
         return "hang" if self._has_waited_enough(phases, now) else None
+
+    def _suspects(self, heard: list[Workers]) -> tuple[list[int], str]:
+        """Of a script that is left running, with a sentence about them."""
+        if frozen := [info.rank for each in heard if each.suspended for info in each.ranks]:
+            return frozen, ""
+        if (gone := first_exit(heard)) and gone.rank is not None:
+            return [gone.rank], f"Rank {gone.rank} {gone.summary}. "
+        ranks = list(awaited_ranks(heard, self._communicators()))
+        return (
+            ranks,
+            f"Rank(s) {ranks} have not entered the call that their peers wait in. " * bool(ranks),
+        )
 
     def _has_waited_enough(self, phases: set[str], now: float) -> bool:
         """For workers that may only be busy. They get the time of their most patient phase."""

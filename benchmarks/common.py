@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 from failslow.control.requests import Request
-from failslow.protocol import Drill
+from failslow.protocol.orders import Drill
 from tests.harness import Supervisor
 
 ENDLESS = (

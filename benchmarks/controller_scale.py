@@ -14,14 +14,21 @@ import psutil
 
 from benchmarks.agent_cost import cpu_seconds
 from benchmarks.common import Targets
+from failslow.bus import keys
+from failslow.bus.access import connect
+from failslow.bus.server import RedisServer, find_redis
 from failslow.config.job import resolve
-from failslow.control import keys
-from failslow.control.access import connect
-from failslow.control.record import ControllerStart, begin_record, bundled_facts
-from failslow.control.server import RedisServer, find_redis
+from failslow.control.state import ControllerStart, begin_record, bundled_facts
 from failslow.control.status import Status
-from failslow.measure import TRAFFIC_ROW, Clock, rank_rows
-from failslow.protocol import Memberships, NodeStatus, Order, StepSummary, WorkerInfo, Workers
+from failslow.measure.step import TRAFFIC_ROW, Clock, rank_rows
+from failslow.protocol.orders import (
+    Memberships,
+    NodeStatus,
+    Order,
+    StepSummary,
+    WorkerInfo,
+    Workers,
+)
 from tests.harness import free_port, read_lines, wait_until
 
 NODES, RANKS_PER_NODE, STEPS, WARM_STEPS = 1280, 8, 150, 60

@@ -8,7 +8,7 @@ import random
 import statistics
 
 from benchmarks.common import LAYOUTS, PACED, Targets, four_ranks, inject, median_ms, running
-from failslow.layout import Layout
+from failslow.topology.layout import Layout
 
 SEVERITIES = (1.2, 1.2, 1.5, 2, 3)
 LINK_SHARE = 0.3

@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.common import Targets, running
-from failslow.node.sensors import visible_gpus
+from failslow.node.telemetry.sensors import visible_gpus
 from tests.harness import BIN, clean_environment, free_port
 
 MAX_COST = 0.003

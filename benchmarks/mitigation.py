@@ -23,7 +23,7 @@ from benchmarks.common import (
 from benchmarks.drills import links, megabits_for
 from benchmarks.proportional import proportional_plan
 from failslow.control.requests import Request
-from failslow.layout import Layout, Plan
+from failslow.topology.layout import Layout, Plan
 from tests.harness import Reference
 
 FACTORS = (1.5, 2, 4)

@@ -8,12 +8,12 @@ from statistics import median
 
 import numpy as np
 
-from failslow.layout import Layout, Plan
-from failslow.measure import Episode, Step, rank_rows
+from failslow.measure.step import Episode, Step, rank_rows
 from failslow.plan.estimator import Estimator
 from failslow.plan.model import slots_of
 from failslow.plan.policy import Options, Policy
 from failslow.plan.search import best_plan
+from failslow.topology.layout import Layout, Plan
 
 TARGET_MS = 100
 REPEATS = 7

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from failslow.probe.format import Op
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.writer import RingWriter
-from megatron_patches import gloo_probe
+from megatron_patches.profiling import gloo_probe
 from tests.probe import native
 
 FLOOR_RATIO = 1.5

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from failslow.layout import Layout, Plan
+from failslow.topology.layout import Layout, Plan
 
 
 def proportional_split(total: int, speeds: Sequence[float]) -> tuple[int, ...]:

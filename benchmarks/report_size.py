@@ -14,7 +14,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from failslow.layout import Layout
+from failslow.topology.layout import Layout
 from tests.report.runs import MadeUpRun, slow_spell
 
 STEPS = 100_000

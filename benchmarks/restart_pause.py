@@ -19,10 +19,10 @@ import psutil
 
 from benchmarks.common import ENDLESS, Targets, running
 from failslow.config.job import resolve
-from failslow.layout import Plan
-from failslow.protocol import Launch, Resume
+from failslow.protocol.orders import Launch, Resume
+from failslow.protocol.worker_messages import ASSIGNMENT_VARIABLE, Assignment
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.worker_protocol import ASSIGNMENT_VARIABLE, Assignment
+from failslow.topology.layout import Plan
 from tests.harness import BIN, clean_environment, wait_until
 
 REPEATS, SAVE_INTERVAL = 3, 4
@@ -118,7 +118,7 @@ def torchrun(folder, layers):
     # With a shared store, restarted ranks would read the keys of the attempt before.
     env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     command = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=4"]
-    command += ["--max-restarts=9", "-m", "megatron_patches.trainer"]
+    command += ["--max-restarts=9", "-m", "megatron_patches.adapters.bundled"]
     with (
         (folder / "log").open("ab") as log,
         subprocess.Popen(command, env=env, stdout=log, stderr=log) as process,

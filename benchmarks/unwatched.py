@@ -11,11 +11,11 @@ from pathlib import Path
 device, *sys.argv = sys.argv[1:]
 sys.path[0] = str(Path(sys.argv[0]).parent)
 if device == "cpu":
-    from megatron_patches.cpu import redirect_cuda
+    from megatron_patches.emulation.cpu import redirect_cuda
 
     redirect_cuda()
 
-from megatron_patches.stock import repairs  # noqa: E402
+from megatron_patches.adapters.megatron_lm import repairs  # noqa: E402
 
 repairs.use_installed_helpers()
 if device == "cpu":

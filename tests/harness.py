@@ -15,8 +15,8 @@ from pathlib import Path
 import psutil
 import redis
 
+from failslow.bus.client import JobClient
 from failslow.config.cluster import _VARIABLES as CLUSTER_VARIABLES
-from failslow.control.client import JobClient
 from failslow.errors import Refusal, UserError
 
 BIN = Path(sys.executable).parent

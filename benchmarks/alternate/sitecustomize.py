@@ -9,12 +9,12 @@ import time
 
 
 def alternate():
-    if "megatron_patches.trainer.loop" not in sys.modules:
+    if "megatron_patches.adapters.bundled.loop" not in sys.modules:
         return
     import torch.distributed as dist
     from megatron.core.pipeline_parallel import schedules
 
-    from megatron_patches.trainer.loop import Trainer
+    from megatron_patches.adapters.bundled.loop import Trainer
 
     owners = (dist.ProcessGroup, dist.Work, schedules)
     bare = [(owner, name, value) for owner in owners for name, value in vars(owner).items()]

@@ -8,7 +8,7 @@ from typing import Any
 
 import structlog
 
-from failslow.logs.writer import BackgroundWriter
+from failslow.runlog.writer import BackgroundWriter
 
 _CLEAR_LINE = "\r\x1b[K"
 

@@ -10,9 +10,9 @@ from click.testing import CliRunner
 
 from failslow.cli.run import main
 from failslow.config.job import resolve
-from failslow.control.roster import Roster
-from failslow.logs import folder
-from failslow.protocol import NodeStatus
+from failslow.control.membership import Roster
+from failslow.protocol.orders import NodeStatus
+from failslow.runlog import folder
 from tests.harness import clean_environment
 
 SECRET_ARGUMENTS = [

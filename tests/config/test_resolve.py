@@ -13,9 +13,9 @@ from failslow.cli.run import main
 from failslow.config.cluster import first_host
 from failslow.config.job import resolve
 from failslow.errors import UserError
-from failslow.layout import Layout
-from failslow.logs.folder import describe
-from failslow.node.environment import base_environment
+from failslow.node.workers.environment import base_environment
+from failslow.runlog.folder import describe
+from failslow.topology.layout import Layout
 from tests.harness import BIN, clean_environment
 
 

@@ -4,8 +4,8 @@ import subprocess
 import pytest
 import redis
 
-from failslow.control.access import connect
-from failslow.control.server import RedisServer, find_redis
+from failslow.bus.access import connect
+from failslow.bus.server import RedisServer, find_redis
 from tests.harness import free_port, wait_until
 
 

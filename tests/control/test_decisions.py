@@ -6,15 +6,15 @@ import pytest
 from failslow.config.job import resolve
 from failslow.config.settings import Settings
 from failslow.control.deadlines import UNSEEN_SECONDS, Deadlines
-from failslow.control.dispatch import memory_shortage
+from failslow.control.membership import Roster
+from failslow.control.reconfiguration import memory_shortage
 from failslow.control.requests import Request, check
-from failslow.control.roster import Roster
 from failslow.control.steps import StepJoiner
 from failslow.errors import Refusal
-from failslow.host import cgroup_room, limiting_cgroups
-from failslow.layout import Layout, Plan
-from failslow.measure import rank_rows
-from failslow.protocol import Directives, Facts, NodeStatus, StepSummary, Workers
+from failslow.measure.step import rank_rows
+from failslow.protocol.orders import Directives, Facts, NodeStatus, StepSummary, Workers
+from failslow.system.host import cgroup_room, limiting_cgroups
+from failslow.topology.layout import Layout, Plan
 
 MEGABYTE = 1 << 20
 

@@ -12,25 +12,25 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, generate_latest
 
+from failslow.bus import keys
 from failslow.cli.main import main
 from failslow.config.job import resolve
-from failslow.control import keys
-from failslow.control.analyst import Analyst
-from failslow.control.journal import Journal
-from failslow.control.record import Record, Stage, bundled_facts
+from failslow.control.membership import Roster
+from failslow.control.mitigation import Analyst
 from failslow.control.reporter import Reporter
-from failslow.control.roster import Roster
+from failslow.control.state import Record, Stage, bundled_facts
 from failslow.control.status import Pace
 from failslow.control.steps import StepJoiner
-from failslow.logs.folder import timestamp
-from failslow.measure import RANK_ROW
-from failslow.node.sensors import Sensors
-from failslow.node.telemetry import Telemetry
-from failslow.protocol import REPORTS, NodeStatus, Order, StepSummary, WorkerInfo, Workers
+from failslow.measure.step import RANK_ROW
+from failslow.node.telemetry.sensors import Sensors
+from failslow.node.telemetry.summaries import Telemetry
+from failslow.protocol.orders import REPORTS, NodeStatus, Order, StepSummary, WorkerInfo, Workers
+from failslow.protocol.worker_messages import StepReport
 from failslow.report.feed import Feed
 from failslow.report.metrics import Metrics
 from failslow.report.page import write_report
-from failslow.worker_protocol import StepReport
+from failslow.runlog.event_log import Journal
+from failslow.runlog.folder import timestamp
 
 FLAGS = {"nnodes": 2, "node_rank": 0, "master_addr": "a", "nproc_per_node": 2}
 JOB = resolve(FLAGS, {}, None, (), lambda _: 0)

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from failslow.config.job import resolve
-from failslow.control.record import Record, bundled_facts
-from failslow.control.roster import Roster
-from failslow.control.vigil import Vigil
-from failslow.protocol import Diagnosis, Launch, NodeStatus, Order, Resume, Workers
+from failslow.control.membership import Roster
+from failslow.control.state import Record, bundled_facts
+from failslow.control.watchdog import Vigil
+from failslow.protocol.orders import Diagnosis, Launch, NodeStatus, Order, Resume, Workers
 
 
 class Job:

@@ -4,7 +4,7 @@ import pytest
 
 from failslow.config.job import resolve
 from failslow.errors import UserError
-from failslow.node.environment import base_environment
+from failslow.node.workers.environment import base_environment
 from tests.deploy.support import ROOT
 
 SLURM = {

@@ -6,8 +6,8 @@ from itertools import pairwise
 import numpy as np
 
 from failslow.detect.detector import Detector
-from failslow.layout import Plan, even_split
-from failslow.measure import TRAFFIC_ROW, Clock, Communicator, HardwareResult, Step, rank_rows
+from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, HardwareResult, Step, rank_rows
+from failslow.topology.layout import Plan, even_split
 
 LAYER_MS = 5.0
 

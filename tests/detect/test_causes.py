@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from failslow.detect.advice import advise, describe
-from failslow.layout import Layout
-from failslow.measure import Clock
+from failslow.measure.step import Clock
+from failslow.topology.layout import Layout
 from tests.detect.simulator import Job, links_of
 
 LAYOUTS = [Layout(pp=4), Layout(dp=4), Layout(pp=2, dp=2), Layout(tp=2, pp=2)]

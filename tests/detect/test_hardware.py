@@ -1,8 +1,8 @@
 import pytest
 
 from failslow.detect.hardware import judge, preflight_test, suspect_test
-from failslow.layout import Layout
-from failslow.measure import HardwareResult
+from failslow.measure.step import HardwareResult
+from failslow.topology.layout import Layout
 from tests.detect.simulator import Job
 
 

@@ -8,8 +8,8 @@ import pytest
 from failslow.detect.advice import advise, describe
 from failslow.detect.compute import Sampler
 from failslow.detect.detector import Detector
-from failslow.layout import Layout, Plan
-from failslow.measure import Step, rank_rows
+from failslow.measure.step import Step, rank_rows
+from failslow.topology.layout import Layout, Plan
 
 
 def run(layout, compute_ms, host_ms, fault, from_step=30, waits_seen=True):

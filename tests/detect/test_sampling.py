@@ -8,8 +8,8 @@ from statistics import median
 import numpy as np
 import pytest
 
-from failslow.layout import Layout
-from failslow.measure import Clock
+from failslow.measure.step import Clock
+from failslow.topology.layout import Layout
 from tests.detect.simulator import Job
 
 

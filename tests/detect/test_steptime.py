@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from failslow.detect.detector import Detector
-from failslow.measure import Step
+from failslow.measure.step import Step
 
 
 def noise(count, sigma=0.01, seed=0):

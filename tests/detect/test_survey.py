@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from failslow.detect.detector import Detector
-from failslow.layout import Layout
-from failslow.measure import TRAFFIC_ROW, Clock, Communicator, HardwareResult, Step
+from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, HardwareResult, Step
+from failslow.topology.layout import Layout
 from tests.detect.simulator import Job, links_of
 
 NVLINK_MS, NETWORK_MS = 0.18, 1.4

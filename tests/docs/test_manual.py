@@ -7,9 +7,9 @@ from pathlib import Path
 
 import click
 
+from failslow.bus import keys
 from failslow.cli import main, run
-from failslow.control import keys
-from failslow.control.record import Stage
+from failslow.control.state import Stage
 from scripts.flag_tables import tables
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from failslow.node.sensors import visible_gpus
+from failslow.node.telemetry.sensors import visible_gpus
 from tests.harness import Supervisor
 
 # On an H100, disturbed runs stayed within 2.2e-4 in bf16. Losing Adam's state costs about 2e-2.

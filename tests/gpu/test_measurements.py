@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from failslow.node.sensors import visible_gpus
+from failslow.node.telemetry.sensors import visible_gpus
 from tests.scripts import test_host_time, test_own_loop
 from tests.scripts.test_hooks import measurements
 from tests.scripts.test_unchanged import named_ranks, wait_for_steps

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megatron_patches.divergence import DivergenceGuard
+from megatron_patches.runtime.divergence import DivergenceGuard
 
 
 class Diverged(Exception):

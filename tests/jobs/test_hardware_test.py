@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from failslow.detect.hardware import judge
-from failslow.measure import HardwareResult
+from failslow.measure.step import HardwareResult
 from tests.harness import clean_environment
 
 

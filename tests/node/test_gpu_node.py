@@ -15,7 +15,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from failslow.errors import UserError
-from failslow.node import sensors
+from failslow.node.telemetry import sensors
 from tests.harness import BIN, clean_environment, free_port
 
 READ_SENSORS = """

@@ -5,11 +5,11 @@ import time
 import pytest
 
 from failslow.control.steps import StepJoiner
-from failslow.layout import Layout, Plan
-from failslow.node.sensors import Sensors
-from failslow.node.telemetry import Telemetry
-from failslow.protocol import StepSummary
-from failslow.worker_protocol import StepReport
+from failslow.node.telemetry.sensors import Sensors
+from failslow.node.telemetry.summaries import Telemetry
+from failslow.protocol.orders import StepSummary
+from failslow.protocol.worker_messages import StepReport
+from failslow.topology.layout import Layout, Plan
 
 
 class Node:

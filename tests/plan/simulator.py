@@ -5,9 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from failslow.layout import Layout, Plan, even_split
-from failslow.measure import TRAFFIC_ROW, Clock, Communicator, Episode, Step, rank_rows
+from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, Episode, Step, rank_rows
 from failslow.plan.policy import Options, Policy
+from failslow.topology.layout import Layout, Plan, even_split
 
 OPTIONS = Options(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
 GRADIENT_BYTES, ACTIVATION_BYTES = 4_000_000, 20_000

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from failslow.layout import Layout, Plan
-from failslow.measure import RANK_ROW, Clock
+from failslow.measure.step import RANK_ROW, Clock
 from failslow.plan.estimator import Estimator
 from failslow.plan.model import slots_of
+from failslow.topology.layout import Layout, Plan
 from tests.plan.simulator import Job, compositions
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

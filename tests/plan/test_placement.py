@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from failslow.layout import Layout, Plan
 from failslow.plan.links import exchanges
 from failslow.plan.placement import best_placement
+from failslow.topology.layout import Layout, Plan
 from tests.plan.simulator import Job
 
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from failslow.layout import Layout, Plan
-from failslow.measure import Episode, Step
+from failslow.measure.step import Episode, Step
 from failslow.plan.policy import Policy
+from failslow.topology.layout import Layout, Plan
 from tests.plan.simulator import OPTIONS, Job
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 from benchmarks.proportional import proportional_plan
-from failslow.layout import Layout, Plan, even_split
 from failslow.plan import search
 from failslow.plan.costs import Costs, Limits
 from failslow.plan.pipeline import pipeline_ms
+from failslow.topology.layout import Layout, Plan, even_split
 from tests.plan.simulator import compositions, run_1f1b
 
 

@@ -126,7 +126,7 @@ args = parser.parse_args()
 
 use_double()
 if args.keep_waits:
-    from megatron_patches.stream_waits import StreamWaits
+    from megatron_patches.profiling.stream_waits import StreamWaits
 
     StreamWaits.watch = lambda self: None
 model = torch.nn.parallel.DistributedDataParallel(Model(2, 2), init_sync=False)

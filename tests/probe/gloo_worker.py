@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from failslow.probe.monitor import CallMonitor
-from megatron_patches import gloo_probe
+from megatron_patches.profiling import gloo_probe
 from tests.probe.rings import wait_until
 
 LATE_S = 0.3

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from failslow.measure import Clock
+from failslow.measure.step import Clock
 from failslow.probe.monitor import CallMonitor
 from tests.probe.rings import wait_until
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import torch
 
-from megatron_patches import gloo_probe
-from megatron_patches.cpu import redirect_cuda
+from megatron_patches.emulation.cpu import redirect_cuda
+from megatron_patches.profiling import gloo_probe
 
 redirect_cuda()
 

@@ -2,9 +2,9 @@
 
 import time
 
+from failslow.probe.communicators import Topology
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.reader import RingReader
-from failslow.probe.topology import Topology
 
 
 def records(folder, rank):

@@ -8,11 +8,11 @@ import time
 import numpy as np
 import pytest
 
-from failslow.layout import Layout
-from failslow.measure import Clock
+from failslow.measure.step import Clock
 from failslow.probe.format import LaneKind, Op
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.stall import late_ranks
+from failslow.topology.layout import Layout
 from tests.probe import native
 from tests.probe.double_job import ACTIVATIONS, GRADIENTS
 from tests.probe.rings import communicators, records, wait_until

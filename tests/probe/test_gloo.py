@@ -5,11 +5,11 @@ import time
 
 import pytest
 
-from failslow.layout import Layout
-from failslow.measure import Clock, Communicator
+from failslow.measure.step import Clock, Communicator
 from failslow.probe.format import Op
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.stall import late_ranks
+from failslow.topology.layout import Layout
 from tests.probe.native import ROOT
 from tests.probe.rings import communicators, records
 

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from failslow.measure import TRAFFIC_ROW, Clock
+from failslow.measure.step import TRAFFIC_ROW, Clock
 from failslow.probe.format import HEADER_BYTES, RECORD, LaneKind, Membership, Op, Word, file_bytes
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.writer import RingWriter

@@ -1,10 +1,10 @@
 """The pure parts that the controller uses: topology, and who is holding up a hung job."""
 
-from failslow.layout import Layout
-from failslow.measure import Clock, Communicator
+from failslow.measure.step import Clock, Communicator
+from failslow.probe.communicators import Topology
 from failslow.probe.format import LaneKind, Membership, Position
 from failslow.probe.stall import late_ranks
-from failslow.probe.topology import Topology
+from failslow.topology.layout import Layout
 
 WORLD, LOW, HIGH = 1, 2, 3
 KNOWN = {

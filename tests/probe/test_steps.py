@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from failslow.measure import Clock
+from failslow.measure.step import Clock
 from failslow.probe.format import RECORD, Op
 from failslow.probe.steps import StepFinder
 

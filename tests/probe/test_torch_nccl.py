@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pytest
 
-from failslow.layout import Layout
-from failslow.measure import Clock
+from failslow.measure.step import Clock
 from failslow.probe.format import Op
 from failslow.probe.monitor import CallMonitor
+from failslow.topology.layout import Layout
 from tests.probe import native
 from tests.probe.rings import communicators, records
 

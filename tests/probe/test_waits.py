@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from failslow.logs.rank_history import read_rank_history
+from failslow.runlog.rank_history import read_rank_history
 from tests.probe import native
 
 TRAINER = Path(__file__).with_name("double_trainer.py")

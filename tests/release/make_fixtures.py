@@ -20,12 +20,12 @@ import tarfile
 from pathlib import Path
 
 import click
+from failslow.logs.rank_history import read_rank_history
 
 from failslow import api
 from failslow.cli import main as commands
 from failslow.cli import run
 from failslow.config.job import resolve
-from failslow.logs.rank_history import read_rank_history
 from failslow.storage.checkpoints import CheckpointStore
 from tests.harness import BIN, Supervisor
 from tests.stock import jobs

@@ -19,9 +19,9 @@ from click.testing import CliRunner
 
 from failslow.cli import main, run
 from failslow.config.job import resolve
-from failslow.logs.rank_history import read_rank_history
 from failslow.report.page import write_report
 from failslow.report.story import read_story
+from failslow.runlog.rank_history import read_rank_history
 from tests.stock.jobs import OWN_SCRIPT, checkout
 
 FIXTURES = Path(__file__).with_name("fixtures")

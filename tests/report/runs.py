@@ -5,10 +5,10 @@ import json
 
 import numpy as np
 
-from failslow.layout import Layout, Plan, even_split
-from failslow.logs.folder import timestamp
-from failslow.logs.rank_history import RankHistory
-from failslow.measure import Episode, Step, rank_rows
+from failslow.measure.step import Episode, Step, rank_rows
+from failslow.runlog.folder import timestamp
+from failslow.runlog.rank_history import RankHistory
+from failslow.topology.layout import Layout, Plan, even_split
 
 
 class MadeUpRun:

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from failslow.node.failures import describe_exit
+from failslow.node.workers.failures import describe_exit
 from failslow.report.charts import marks
 from failslow.report.page import write_report
 from failslow.report.story import read_story

@@ -8,12 +8,12 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from failslow.config.settings import Settings
-from failslow.control.record import Stage
+from failslow.control.state import Stage
 from failslow.control.status import Status
 from failslow.errors import UserError
-from failslow.layout import Layout
-from failslow.measure import Episode, Step, rank_rows
+from failslow.measure.step import Episode, Step, rank_rows
 from failslow.report.metrics import STATES, Metrics, check_endpoint
+from failslow.topology.layout import Layout
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")

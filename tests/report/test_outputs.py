@@ -8,8 +8,8 @@ import psutil
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from failslow.logs.folder import timestamp
 from failslow.report.feed import Feed, lasting_run_id
+from failslow.runlog.folder import timestamp
 from failslow.storage.checkpoints import CheckpointStore
 from tests.harness import TINY, free_port, wait_until
 

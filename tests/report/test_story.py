@@ -3,11 +3,11 @@ import dataclasses
 import numpy as np
 import pytest
 
-from failslow.layout import Layout, Plan
-from failslow.measure import Episode, Step, rank_rows
+from failslow.measure.step import Episode, Step, rank_rows
 from failslow.report import charts, heat, timeline
 from failslow.report.slowness import rank_slowness
 from failslow.report.story import read_story
+from failslow.topology.layout import Layout, Plan
 from tests.report.runs import MadeUpRun, eventful
 
 

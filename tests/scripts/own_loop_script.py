@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from failslow import api
-from megatron_patches.cpu import redirect_cuda
+from megatron_patches.emulation.cpu import redirect_cuda
 
 ON_GPU = torch.cuda.is_available()
 if not ON_GPU:

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from failslow.config.job import resolve
-from failslow.node import environment
-from failslow.protocol import Launch
-from megatron_patches.import_hook import after_import
+from failslow.node.workers import environment
+from failslow.protocol.orders import Launch
+from megatron_patches.runtime.import_hook import after_import
 from tests.harness import clean_environment
 
 

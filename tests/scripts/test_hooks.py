@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from failslow.logs.rank_history import read_rank_history
+from failslow.runlog.rank_history import read_rank_history
 from tests.scripts.test_examples import EXAMPLES, without_supervisor
 
 STYLES = Path(__file__).with_name("styles_script.py")

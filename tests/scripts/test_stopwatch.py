@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from megatron_patches.stopwatch import Stopwatch
+from megatron_patches.profiling.stopwatch import Stopwatch
 from tests.probe import cuda_double
 
 PEER_MS = 30

@@ -6,12 +6,12 @@ import pytest
 
 from failslow.config.job import resolve
 from failslow.errors import UserError
-from failslow.layout import Layout, Plan
-from failslow.protocol import Launch, Resume
+from failslow.protocol.orders import Launch, Resume
+from failslow.protocol.worker_messages import Assignment
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest
-from failslow.worker_protocol import Assignment
-from megatron_patches.stock.arguments import Arguments
-from megatron_patches.stock.remedies import describe
+from failslow.topology.layout import Layout, Plan
+from megatron_patches.adapters.megatron_lm.arguments import Arguments
+from megatron_patches.adapters.megatron_lm.remedies import describe
 from tests.stock.jobs import OWN_SCRIPT
 
 DEFAULTS = {

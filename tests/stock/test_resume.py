@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import pytest
 
 from failslow.control.resume import NothingToResume, choose
-from failslow.layout import Layout, Plan
-from failslow.protocol import Resume
+from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest, checksum
+from failslow.topology.layout import Layout, Plan
 
 
 def fill(store, step, kind):

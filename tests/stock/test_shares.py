@@ -3,7 +3,7 @@
 import pytest
 from torch.utils.data import DataLoader
 
-from megatron_patches.stock.shares import Feed
+from megatron_patches.adapters.megatron_lm.shares import Feed
 
 SIZE, REPLICAS, BATCH = 2, 2, 12
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 if TYPE_CHECKING:
-    from failslow.logs.analysis import Analysis
+    from failslow.analyze.analysis import Analysis
 
 FORMAT = 1
 # With fewer step times than this, the detector has had no window to compare with a baseline.
@@ -23,8 +23,8 @@ def analyze(path: str, as_json: bool) -> None:
     PATH is a failslow log folder, a Megatron log (plain or compressed), a CSV file of step times
     or a Parquet trace. Use - for standard input.
     """
-    from failslow.logs.analysis import analyze_source
-    from failslow.logs.sources import open_source
+    from failslow.analyze.analysis import analyze_source
+    from failslow.analyze.sources import open_source
 
     analysis = analyze_source(open_source(path))
     click.echo(_as_json(analysis) if as_json else _as_text(analysis))

@@ -7,8 +7,8 @@ from typing import Any
 
 import click
 
+from failslow.bus.client import JobClient
 from failslow.config.settings import Settings
-from failslow.control.client import JobClient
 
 
 def talks_to_job(command: Callable[..., None]) -> Callable[..., None]:

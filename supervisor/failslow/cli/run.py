@@ -16,13 +16,13 @@ from failslow.config.job import Job, resolve
 from failslow.config.redaction import script_without_secrets, without_secrets
 from failslow.config.settings import Settings, TrainerSettings
 from failslow.config.sources import flag
-from failslow.control.record import bundled_facts
-from failslow.layout import Plan
-from failslow.logs.folder import describe
-from failslow.node import environment
-from failslow.node.sensors import visible_gpus
+from failslow.control.state import bundled_facts
 from failslow.node.supervisor import supervise
-from failslow.protocol import Launch, Resume
+from failslow.node.telemetry.sensors import visible_gpus
+from failslow.node.workers import environment
+from failslow.protocol.orders import Launch, Resume
+from failslow.runlog.folder import describe
+from failslow.topology.layout import Plan
 
 
 def _option(name: str, field: FieldInfo) -> click.Option:

@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.table import Table
 from rich.text import Text
 
+from failslow.bus.client import JobClient, NoJob
 from failslow.cli.job_options import talks_to_job
-from failslow.control.client import JobClient, NoJob
 from failslow.control.status import Status, progress_line
 from failslow.detect.advice import advise, describe
 

@@ -14,7 +14,7 @@ from failslow.config.redaction import arguments_to_compare
 from failslow.config.settings import PRESETS, Settings, TrainerSettings
 from failslow.config.sources import flag, read_config, read_environment, validate
 from failslow.errors import UserError
-from failslow.layout import Layout
+from failslow.topology.layout import Layout
 
 DEFAULT_PARALLEL_SIZE = 2
 DEFAULT_MAX_RESTARTS = 3

@@ -7,12 +7,12 @@ from functools import partial
 
 from failslow.config.job import Job
 from failslow.control import resume as resuming
-from failslow.control.journal import Journal
-from failslow.control.record import Record, RunState
-from failslow.logs.background import Background
-from failslow.protocol import Notice, Resume
+from failslow.control.state import Record, RunState
+from failslow.protocol.orders import Notice, Resume
+from failslow.runlog.event_log import Journal
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import names_in
+from failslow.system.background import Background
 
 _CHECK_SECONDS = 2
 _QUICK_ANSWER_SECONDS = 0.2

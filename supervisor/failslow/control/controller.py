@@ -11,33 +11,33 @@ from pathlib import Path
 
 import redis
 
-from failslow import signals
+from failslow.bus import keys
+from failslow.bus.access import PASSWORD_VARIABLE, connect
+from failslow.bus.bus import Board
+from failslow.bus.operator_keys import Desk
 from failslow.console import Console
-from failslow.control import keys
-from failslow.control.access import PASSWORD_VARIABLE, connect
-from failslow.control.analyst import Analyst
-from failslow.control.board import Board
 from failslow.control.checkpoint_folder import CheckpointFolder
-from failslow.control.desk import Desk
-from failslow.control.dispatch import Dispatcher
-from failslow.control.finale import SuccessCommand, record_the_end
-from failslow.control.journal import Journal
 from failslow.control.lifecycle import Lifecycle
 from failslow.control.losses import LossWatch
-from failslow.control.record import ControllerStart, RecordKeeper, Stage
+from failslow.control.membership import Roster
+from failslow.control.mitigation import Analyst
+from failslow.control.on_success import SuccessCommand, record_the_end
+from failslow.control.reconfiguration import Dispatcher
 from failslow.control.reporter import Reporter
 from failslow.control.requests import Request, Result
-from failslow.control.roster import Roster
+from failslow.control.state import ControllerStart, RecordKeeper, Stage
 from failslow.control.status import Pace
 from failslow.control.steps import FinishedStep, StepJoiner
-from failslow.control.vigil import Vigil
-from failslow.layout import Plan
-from failslow.logs.background import Background
-from failslow.logs.rank_history import RankHistory
-from failslow.measure import Communicator, Step
+from failslow.control.watchdog import Vigil
+from failslow.measure.step import Communicator, Step
 from failslow.plan.policy import Options
-from failslow.protocol import Memberships, NodeStatus, Notice, Report, StepSummary, Timings
+from failslow.protocol.orders import Memberships, NodeStatus, Notice, Report, StepSummary, Timings
 from failslow.report.outputs import WIND_UP_SECONDS, Outputs
+from failslow.runlog.event_log import Journal
+from failslow.runlog.rank_history import RankHistory
+from failslow.system import signals
+from failslow.system.background import Background
+from failslow.topology.layout import Plan
 
 _RETRY_SECONDS = 0.05
 _RESULT_PATIENCE_SECONDS = 2

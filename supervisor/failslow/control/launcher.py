@@ -6,10 +6,10 @@ from dataclasses import replace
 from failslow.config.job import Job
 from failslow.control import resume as resuming
 from failslow.control.checkpoint_folder import CheckpointFolder, StartingPoint
-from failslow.control.record import Record, bundled_facts
 from failslow.control.requests import Request
-from failslow.layout import Plan
-from failslow.protocol import Launch, NodeStatus, Stop
+from failslow.control.state import Record, bundled_facts
+from failslow.protocol.orders import Launch, NodeStatus, Stop
+from failslow.topology.layout import Plan
 
 
 class CannotLaunch(Exception):

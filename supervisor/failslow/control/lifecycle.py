@@ -9,15 +9,15 @@ from typing import Protocol
 from failslow.config.job import Job
 from failslow.control import outcome, recovery
 from failslow.control.checkpoint_folder import CheckpointFolder
-from failslow.control.journal import Journal
 from failslow.control.launcher import CannotLaunch, Launcher
-from failslow.control.record import Divergence, Ending, Record, Stage
+from failslow.control.membership import Roster
 from failslow.control.recovery import Recovery
-from failslow.control.roster import Roster
-from failslow.control.vigil import Vigil
-from failslow.layout import Plan
-from failslow.measure import Communicator, Step
-from failslow.protocol import Failure, NodeStatus, Resume, Stop, Stopped, Workers
+from failslow.control.state import Divergence, Ending, Record, Stage
+from failslow.control.watchdog import Vigil
+from failslow.measure.step import Communicator, Step
+from failslow.protocol.orders import Failure, NodeStatus, Resume, Stop, Stopped, Workers
+from failslow.runlog.event_log import Journal
+from failslow.topology.layout import Plan
 
 _DIAGNOSIS_SECONDS = 10
 # A network file system may take a moment to show the token to other nodes.

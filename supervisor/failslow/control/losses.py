@@ -3,14 +3,14 @@
 import math
 
 from failslow.config.job import Job
-from failslow.control.journal import Journal
-from failslow.control.record import Divergence, Record
+from failslow.control.membership import Roster
 from failslow.control.recovery import divergence_advice
-from failslow.control.roster import Roster
+from failslow.control.state import Divergence, Record
 from failslow.control.steps import FinishedStep
 from failslow.detect.finding import name_ranks
 from failslow.detect.loss import SpikeWatch
-from failslow.protocol import Notice
+from failslow.protocol.orders import Notice
+from failslow.runlog.event_log import Journal
 
 
 class LossWatch:

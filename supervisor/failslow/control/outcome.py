@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from failslow.control.record import Divergence, Record
-from failslow.layout import Layout
-from failslow.measure import Communicator
+from failslow.control.state import Divergence, Record
+from failslow.measure.step import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks
-from failslow.protocol import Failure, Stop, Stopped, Workers
+from failslow.protocol.orders import Failure, Stop, Stopped, Workers
+from failslow.topology.layout import Layout
 
 Nodes = Sequence[Workers | None]
 

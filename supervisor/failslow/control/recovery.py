@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass, replace
 
 from failslow.config.job import DEFAULT_MAX_RESTARTS, Job
-from failslow.control.record import Divergence, Record
-from failslow.protocol import Failure, Stopped
+from failslow.control.state import Divergence, Record
+from failslow.protocol.orders import Failure, Stopped
 
 _LONGEST_BACK_OFF_SECONDS = 60
 # PyTorch's loader wraps the error, so only its words tell.

@@ -4,13 +4,13 @@ import math
 
 import structlog
 
+from failslow.bus import keys
+from failslow.bus.bus import workers_json
 from failslow.config.job import Job
 from failslow.console import Console
-from failslow.control import keys
-from failslow.control.analyst import Analyst
-from failslow.control.board import workers_json
-from failslow.control.record import Record, Stage
-from failslow.control.roster import Roster
+from failslow.control.membership import Roster
+from failslow.control.mitigation import Analyst
+from failslow.control.state import Record, Stage
 from failslow.control.status import Pace, Status, Worker, progress_line
 from failslow.control.steps import MAX_COUNT
 

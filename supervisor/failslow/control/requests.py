@@ -8,10 +8,10 @@ from typing import Literal
 
 from pydantic import Field
 
-from failslow.control import keys
+from failslow.bus import keys
 from failslow.errors import Refusal
-from failslow.layout import Plan
-from failslow.protocol import Drill, Facts, Message, Remedy
+from failslow.protocol.orders import Drill, Facts, Message, Remedy
+from failslow.topology.layout import Plan
 
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
 

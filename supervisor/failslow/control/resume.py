@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from failslow.config.job import Job
-from failslow.control.journal import Journal
-from failslow.protocol import NodeStatus, Resume
+from failslow.protocol.orders import NodeStatus, Resume
+from failslow.runlog.event_log import Journal
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore
 
 

@@ -7,9 +7,9 @@ import statistics
 import numpy as np
 
 from failslow.control.steps import FinishedStep
-from failslow.layout import Layout
-from failslow.measure import RANK_ROW, Episode
-from failslow.protocol import Message
+from failslow.measure.step import RANK_ROW, Episode
+from failslow.protocol.orders import Message
+from failslow.topology.layout import Layout
 
 _RECENT_STEPS = 20
 

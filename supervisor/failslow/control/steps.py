@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.control.step_collector import StepCollector
-from failslow.layout import Layout, Plan
-from failslow.measure import RANK_ROW, TRAFFIC_ROW, Step
+from failslow.measure.step import RANK_ROW, TRAFFIC_ROW, Step
+from failslow.measure.step_collector import StepCollector
+from failslow.probe.communicators import Topology
 from failslow.probe.monitor import Membership
-from failslow.probe.topology import Topology
-from failslow.protocol import Directives, Facts, Memberships, StepSummary
+from failslow.protocol.orders import Directives, Facts, Memberships, StepSummary
+from failslow.topology.layout import Layout, Plan
 
 # How far a late node may fall behind before steps go on without it.
 _MOST_WAITING_SUMMARIES = 20_000

@@ -2,7 +2,7 @@
 
 from failslow.detect.evidence import SLOW_HOST
 from failslow.detect.finding import name_ranks
-from failslow.measure import Episode
+from failslow.measure.step import Episode
 
 # The opening words of a piece of evidence, and what to do about it.
 _REMEDIES = {

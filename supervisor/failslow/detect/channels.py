@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.detect.stats import slots_of
-from failslow.layout import Plan
-from failslow.measure import Clock, Communicator, Step
+from failslow.measure.stats import slots_of
+from failslow.measure.step import Clock, Communicator, Step
+from failslow.topology.layout import Plan
 
 _KINDS = {"tp": 1, "pp": 2, "dp": 3, "other": 4}
 _PAIR = 5

@@ -9,9 +9,9 @@ from failslow.detect.evidence import lasting, symptoms
 from failslow.detect.finding import MOST_NAMED, Finding
 from failslow.detect.hardware import Verdict
 from failslow.detect.lateness import LatenessWatch
-from failslow.detect.stats import ranks_by_slot
-from failslow.layout import Layout, Plan
-from failslow.measure import Clock, HardwareResult, Step, arrived_late, sampled_ms
+from failslow.measure.stats import ranks_by_slot
+from failslow.measure.step import Clock, HardwareResult, Step, arrived_late, sampled_ms
+from failslow.topology.layout import Layout, Plan
 
 
 class Sampler:

@@ -13,8 +13,8 @@ from failslow.detect.links import LinkCause
 from failslow.detect.sampling import SamplingCost, SamplingWindows
 from failslow.detect.steptime import Slowdown, StepTimeWatch
 from failslow.detect.survey import LinkSurvey
-from failslow.layout import Layout, Plan
-from failslow.measure import Clock, Episode, HardwareResult, HardwareTest, Step
+from failslow.measure.step import Clock, Episode, HardwareResult, HardwareTest, Step
+from failslow.topology.layout import Layout, Plan
 
 REMEMBERED_PLANS = 8
 # Steps for which a slowdown may wait for its cause before it is reported as unknown.

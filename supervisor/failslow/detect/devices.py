@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from failslow.detect import host_time
-from failslow.detect.cores import CoreWatch
-from failslow.detect.stats import (
+from failslow.detect.speed_drift import WanderWatch
+from failslow.measure.cpu_contention import CoreWatch
+from failslow.measure.stats import (
     MAD_TO_SIGMA,
     group_low_median,
     low_median,
@@ -20,9 +21,8 @@ from failslow.detect.stats import (
     share_of,
     slots_of,
 )
-from failslow.detect.wander import WanderWatch
-from failslow.layout import Layout, Plan
-from failslow.measure import Step
+from failslow.measure.step import Step
+from failslow.topology.layout import Layout, Plan
 
 WINDOWS = (5, 10, 30)
 SHORTEST, LONGEST = WINDOWS[0], WINDOWS[-1]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from statistics import median
 
 from failslow.detect.finding import Finding
-from failslow.measure import Cause, Episode
+from failslow.measure.step import Cause, Episode
 
 REMEMBERED_STEPS = 160
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from failslow.measure import Cause
+from failslow.measure.step import Cause
 
 MOST_NAMED = 8
 

@@ -6,8 +6,8 @@ from itertools import combinations
 from typing import NamedTuple, TypeVar
 
 from failslow.detect.finding import MOST_NAMED
-from failslow.layout import Layout, Plan
-from failslow.measure import HardwareResult, HardwareTest
+from failslow.measure.step import HardwareResult, HardwareTest
+from failslow.topology.layout import Layout, Plan
 
 Pair = tuple[int, int]
 Key = TypeVar("Key")

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from failslow.detect.stats import group_low_median, low_median
+from failslow.measure.stats import group_low_median, low_median
 
 _REMEMBERED = 5
 FIELDS = (

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from failslow.detect.finding import Finding
-from failslow.detect.stats import places_of, share_of
-from failslow.layout import Layout, Plan
-from failslow.measure import Step
+from failslow.measure.stats import places_of, share_of
+from failslow.measure.step import Step
+from failslow.topology.layout import Layout, Plan
 
 WINDOW = 12
 # The longest stage over the mean stage, and the slowest replica over the mean replica.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.detect.stats import MAD_TO_SIGMA, group_low_median, places_of, slots_of
-from failslow.layout import Layout
-from failslow.measure import Step
+from failslow.measure.stats import MAD_TO_SIGMA, group_low_median, places_of, slots_of
+from failslow.measure.step import Step
+from failslow.topology.layout import Layout
 
 # Shares of a step.
 LATE, ON_TIME = 0.07, 0.035

@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 from failslow.detect.finding import MOST_NAMED, Finding, name_ranks
 from failslow.detect.hardware import LONGEST_QUEUE_MS, Pair, Verdict, ring_pairs
-from failslow.detect.stats import ranks_by_slot
 from failslow.detect.transfers import SlowChannel, TransferWatch
-from failslow.layout import Plan
-from failslow.measure import HardwareResult, Step
+from failslow.measure.stats import ranks_by_slot
+from failslow.measure.step import HardwareResult, Step
+from failslow.topology.layout import Plan
 
 # Without tests, a link that the job has stopped using is given up on after this many steps.
 UNSEEN_STEPS = 200

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from statistics import median, median_low
 
 from failslow.detect.steptime import Slowdown
-from failslow.measure import Episode
+from failslow.measure.step import Episode
 
 SLOW_STEPS = 2
 MIN_RISE, RISE_IN_DEVIATIONS = 0.04, 2.5

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.detect.stats import MAD_TO_SIGMA
+from failslow.measure.stats import MAD_TO_SIGMA
 
 # The least rise worth reporting, by window length: the shorter a slowdown, the worse it must be.
 LEAST_RISE = {4: 0.14, 8: 0.11, 16: 0.06, 24: 0.04, 48: 0.04}

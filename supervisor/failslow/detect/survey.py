@@ -8,8 +8,8 @@ import numpy as np
 
 from failslow.detect.hardware import Pair, node_of, ring_pairs
 from failslow.detect.steptime import Slowdown
-from failslow.layout import Layout, Plan
-from failslow.measure import Communicator, HardwareResult, Step
+from failslow.measure.step import Communicator, HardwareResult, Step
+from failslow.topology.layout import Layout, Plan
 
 # Each peer costs a round of the test, and NCCL's buffers for a connection.
 MAX_PEERS = 10

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from failslow.detect.channels import ChannelReader
-from failslow.detect.stats import group_low_median
-from failslow.measure import Step
+from failslow.measure.stats import group_low_median
+from failslow.measure.step import Step
 
 # Kernel times come in short windows, but are far steadier than a host's.
 HOST_SAMPLES, DEVICE_SAMPLES = 5, 2

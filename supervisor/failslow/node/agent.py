@@ -10,25 +10,25 @@ from pathlib import Path
 
 import structlog
 
-from failslow import host
 from failslow.config.job import Job
 from failslow.config.settings import port_range
 from failslow.console import Console
-from failslow.logs import folder as log_folders
-from failslow.logs.writer import BackgroundWriter
-from failslow.node.crew import Crew, Site
-from failslow.node.environment import is_preloaded
-from failslow.node.failures import signal_name
 from failslow.node.files import HandoverCleaner, SharingCheck
 from failslow.node.loop import Loop
 from failslow.node.network import PortReserve
-from failslow.node.pool import Pool
-from failslow.node.sensors import Sensors, visible_gpus
 from failslow.node.services import Services
+from failslow.node.telemetry.sensors import Sensors, visible_gpus
 from failslow.node.uplink import Uplink
-from failslow.protocol import HEARTBEAT_SECONDS, Directives, NodeStatus, Order, Stop, Workers
+from failslow.node.workers.environment import is_preloaded
+from failslow.node.workers.failures import signal_name
+from failslow.node.workers.standby_pool import Pool
+from failslow.node.workers.worker_group import Crew, Site
+from failslow.protocol.orders import HEARTBEAT_SECONDS, Directives, NodeStatus, Order, Stop, Workers
+from failslow.protocol.worker_messages import Assignment, Command
+from failslow.runlog import folder as log_folders
+from failslow.runlog.writer import BackgroundWriter
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.worker_protocol import Assignment, Command
+from failslow.system import host
 
 log = structlog.get_logger()
 

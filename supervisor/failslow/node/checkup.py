@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from failslow.bus.server import find_redis
 from failslow.config.settings import Settings
-from failslow.control.server import find_redis
 from failslow.errors import UserError
-from failslow.node.environment import listable
-from failslow.node.sensors import Sensors, visible_gpus
+from failslow.node.telemetry.sensors import Sensors, visible_gpus
+from failslow.node.workers.environment import listable
 from failslow.probe.library import probe_path
 
 State = Literal["ok", "warning", "failed"]

@@ -7,9 +7,9 @@ from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
 
-from failslow.logs.background import Background
+from failslow.protocol.worker_messages import handover_folder
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.worker_protocol import handover_folder
+from failslow.system.background import Background
 
 
 class HandoverCleaner:

@@ -8,8 +8,8 @@ import subprocess
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from failslow import linux
 from failslow.node import guardian
+from failslow.system import linux
 
 
 class Loop:

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import structlog
 
-from failslow.control.access import PASSWORD_VARIABLE
-from failslow.control.record import ControllerStart
-from failslow.control.server import RedisServer
-from failslow.logs.writer import BackgroundWriter
+from failslow.bus.access import PASSWORD_VARIABLE
+from failslow.bus.server import RedisServer
+from failslow.control.state import ControllerStart
 from failslow.node.loop import Loop
 from failslow.node.network import is_free
-from failslow.node.output import OutputPipe
+from failslow.node.workers.output import OutputPipe
+from failslow.runlog.writer import BackgroundWriter
 from failslow.storage.lease import Lease
 
 log = structlog.get_logger()

@@ -11,26 +11,26 @@ from typing import NoReturn
 
 import structlog
 
-from failslow import linux
+from failslow.bus.server import RedisServer, plan_server
 from failslow.config.job import Job
 from failslow.config.settings import port_range
 from failslow.console import Console
-from failslow.control.record import ControllerStart, RunState, begin_record
-from failslow.control.server import RedisServer, plan_server
+from failslow.control.state import ControllerStart, RunState, begin_record
 from failslow.errors import UserError
-from failslow.logs import folder as log_folders
 from failslow.node import checkup, guardian, memory_folder
 from failslow.node.agent import Agent
-from failslow.node.environment import base_environment
 from failslow.node.loop import Loop
 from failslow.node.network import claim, has_ipv6, is_free
 from failslow.node.services import Services
 from failslow.node.uplink import Uplink
+from failslow.node.workers.environment import base_environment
 from failslow.probe.library import probe_path
-from failslow.signals import STOP_SIGNALS
+from failslow.runlog import folder as log_folders
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import require_writable
 from failslow.storage.lease import Lease
+from failslow.system import linux
+from failslow.system.signals import STOP_SIGNALS
 
 log = structlog.get_logger()
 

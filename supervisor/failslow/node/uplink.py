@@ -9,10 +9,17 @@ from collections.abc import Callable
 import redis
 from pydantic import ValidationError
 
-from failslow.control import keys
-from failslow.control.access import connect, find_password
+from failslow.bus import keys
+from failslow.bus.access import connect, find_password
 from failslow.node.network import route_to
-from failslow.protocol import HEARTBEAT_SECONDS, Memberships, NodeStatus, Order, Report, StepSummary
+from failslow.protocol.orders import (
+    HEARTBEAT_SECONDS,
+    Memberships,
+    NodeStatus,
+    Order,
+    Report,
+    StepSummary,
+)
 
 _BACKLOG = 1000
 _RESENT = 32

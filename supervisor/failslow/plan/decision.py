@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from failslow.layout import Plan
+from failslow.topology.layout import Plan
 
 Action = Literal["wait", "rebalance", "repartition", "reassign", "replace", "requeue"]
 

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
-from failslow.layout import Plan
+from failslow.plan.action_history import Ledger
 from failslow.plan.decision import Action, Decision, Options, permitted, repays
 from failslow.plan.faults import Fault
-from failslow.plan.ledger import Ledger
 from failslow.plan.remedies import Remedies
 from failslow.plan.wording import duration, outlook
+from failslow.topology.layout import Plan
 
 LEAST_GAIN_FOR_NODES = {"replace": 0.05, "requeue": 0.1}
 # A remedy and one refinement are paid for by the episode's loss. Later moves must earn their own.

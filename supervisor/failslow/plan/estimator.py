@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from failslow.layout import Layout, Plan
-from failslow.measure import Step, arrived_late, sampled_ms
+from failslow.measure.step import Step, arrived_late, sampled_ms
 from failslow.plan.links import Traffic, link_costs
 from failslow.plan.memory import Memory
 from failslow.plan.model import Model, completed, slots_of
+from failslow.plan.speed_drift import Wander
 from failslow.plan.track import Level, Track
-from failslow.plan.wander import Wander
+from failslow.topology.layout import Layout, Plan
 
 TINY_MS = 1e-6
 

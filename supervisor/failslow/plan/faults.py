@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
-from failslow.layout import Layout, Plan
-from failslow.measure import Episode, Step
+from failslow.measure.step import Episode, Step
 from failslow.plan.wording import listed
+from failslow.topology.layout import Layout, Plan
 
 
 @dataclass(frozen=True)

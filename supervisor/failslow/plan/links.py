@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
-from failslow.layout import Layout
-from failslow.measure import Clock, Step
+from failslow.measure.step import Clock, Step
+from failslow.topology.layout import Layout
 
 Pair = tuple[int, int]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from failslow.layout import Layout, Plan
 from failslow.plan.costs import Limits
+from failslow.topology.layout import Layout, Plan
 
 # The rest is left for fragmentation.
 USABLE_SHARE_OF_FREE = 0.9

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from failslow.layout import Layout, Plan
 from failslow.plan.costs import Costs
 from failslow.plan.links import LinkCosts
+from failslow.topology.layout import Layout, Plan
 
 
 def slots_of(plan: Plan, layout: Layout) -> np.ndarray:

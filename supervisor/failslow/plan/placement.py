@@ -7,9 +7,9 @@ from itertools import combinations
 
 import numpy as np
 
-from failslow.layout import Layout, Plan
 from failslow.plan.links import Pair
 from failslow.plan.model import slots_of
+from failslow.topology.layout import Layout, Plan
 
 MOST_SWAPS = 8
 MOST_PARTNERS = 48

@@ -3,19 +3,19 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from failslow.layout import Layout, Plan, even_split
-from failslow.measure import Episode, Step
+from failslow.measure.step import Episode, Step
+from failslow.plan.action_history import Ledger
 from failslow.plan.decision import Decision, Options, action_between, permitted, repays
 from failslow.plan.escalation import Escalation
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault, Faults
-from failslow.plan.ledger import Ledger
 from failslow.plan.model import Model
-from failslow.plan.relieved import Relieved
+from failslow.plan.offloaded_devices import Relieved
 from failslow.plan.remedies import LEAST_GAIN, Remedies
 from failslow.plan.track import WINDOW
 from failslow.plan.trial import Trial
 from failslow.plan.wording import duration, outlook
+from failslow.topology.layout import Layout, Plan, even_split
 
 __all__ = ["Decision", "Options", "Policy"]
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from failslow.layout import Plan
 from failslow.plan.decision import Action, Decision, Options, action_between
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault
@@ -11,6 +10,7 @@ from failslow.plan.links import exchanges
 from failslow.plan.model import Model, completed, slots_of
 from failslow.plan.placement import best_placement
 from failslow.plan.search import best_micro_batches, best_plan
+from failslow.topology.layout import Plan
 
 LEAST_GAIN = 0.015
 LEAST_GAIN_OVER_HEALTHY_PLAN = 0.04

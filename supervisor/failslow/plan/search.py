@@ -10,9 +10,9 @@ from math import comb
 
 import numpy as np
 
-from failslow.layout import Plan
 from failslow.plan.costs import Costs, Limits
 from failslow.plan.pipeline import STEADY_AFTER
+from failslow.topology.layout import Plan
 
 # In stage passes (splits × stages × replicas × micro-batches), so that no clock is needed.
 ENUMERATION_BUDGET = 2_000_000

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.series import despiked, noise_of
+from failslow.measure.speed_drift import despiked, noise_of
 
 WINDOW = 24
 # A change is a jump when it exceeds three times the noise, kept between these shares.

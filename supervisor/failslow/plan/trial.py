@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from math import hypot
 
-from failslow.layout import Plan
 from failslow.plan.decision import Decision, action_between
 from failslow.plan.model import Model
 from failslow.plan.wording import change, duration
+from failslow.topology.layout import Plan
 
 FEWEST_SAMPLES, MOST_SAMPLES = 4, 16
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from failslow.layout import Plan
 from failslow.plan.decision import Decision
+from failslow.topology.layout import Plan
 
 LONGEST_LIST = 16
 

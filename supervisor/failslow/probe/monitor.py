@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from failslow.measure import Clock
+from failslow.measure.step import Clock
 from failslow.probe.format import SUFFIX, LaneKind, Membership, Op, Position
 from failslow.probe.reader import NO_RECORDS, RingReader, join, select
 from failslow.probe.steps import MAX_HISTORY, InferredStep, StepFinder

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 
-from failslow.measure import Clock, Communicator
+from failslow.measure.step import Clock, Communicator
 from failslow.probe.format import LaneKind, Position
 
 # The ranks that must all make the same calls, each with its position if it has reported one.

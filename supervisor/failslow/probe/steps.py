@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from failslow.measure import Clock
+from failslow.measure.step import Clock
 from failslow.probe.pattern import Pattern, find_pattern, symbols_of
 from failslow.probe.reader import NO_RECORDS, join, select
 from failslow.probe.traffic import summarise

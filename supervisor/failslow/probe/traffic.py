@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from failslow.measure import TRAFFIC_ROW
+from failslow.measure.step import TRAFFIC_ROW
 
 
 def summarise(rank: int, records: np.ndarray) -> np.ndarray:

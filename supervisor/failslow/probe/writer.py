@@ -5,7 +5,7 @@ import os
 import struct
 from pathlib import Path
 
-from failslow.measure import Clock
+from failslow.measure.step import Clock
 from failslow.probe import format as ring
 from failslow.probe.format import LANE, RECORD, LaneKind, Membership, Word
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from failslow.logs.writer import BackgroundWriter
+from failslow.runlog.writer import BackgroundWriter
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import write_atomically
 

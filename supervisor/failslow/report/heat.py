@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from failslow.layout import Layout
-from failslow.measure import Step
+from failslow.measure.step import Step
 from failslow.report.slowness import rank_slowness
+from failslow.topology.layout import Layout
 
 COLUMNS = 512
 _MOST_SLOTS = 1 << 17

@@ -12,9 +12,9 @@ from prometheus_client.registry import Collector
 
 from failslow.config.settings import Settings
 from failslow.errors import UserError
-from failslow.layout import Layout, Plan
-from failslow.measure import Cause, Episode, Step
+from failslow.measure.step import Cause, Episode, Step
 from failslow.report.slowness import rank_slowness
+from failslow.topology.layout import Layout, Plan
 
 MOST_NAMED_RANKS = 32
 MOST_STAGES = 128

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import structlog
 
 from failslow.config.job import Job
-from failslow.measure import Step
+from failslow.measure.step import Step
 from failslow.report.feed import Feed, lasting_run_id
 from failslow.storage.checkpoints import CheckpointStore
 

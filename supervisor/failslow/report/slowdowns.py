@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from failslow.measure import Episode
+from failslow.measure.step import Episode
 from failslow.report.records import Event, Records
 from failslow.report.timeline import Stretch, row_of, usual_ms
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from failslow.layout import Layout
-from failslow.measure import Step
+from failslow.measure.step import Step
+from failslow.topology.layout import Layout
 
 _FEWEST_PEERS = 3
 

@@ -5,17 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
+from failslow.analyze.analysis import analyze_source
+from failslow.analyze.run_folder import STEPS_FILE, RunFolder
+from failslow.analyze.sources import Reading, Source, open_source, unreadable
 from failslow.errors import UserError
-from failslow.layout import Layout
-from failslow.logs.analysis import analyze_source
-from failslow.logs.run_folder import STEPS_FILE, RunFolder
-from failslow.logs.sources import Reading, Source, open_source, unreadable
 from failslow.report import goodput, slowdowns
 from failslow.report.blame import Suspect, find_suspects, repeated_failures
 from failslow.report.heat import Heat
 from failslow.report.records import Records, read_records
 from failslow.report.slowdowns import Change, Drill, Slowdown
 from failslow.report.timeline import Stretch, Timeline
+from failslow.topology.layout import Layout
 
 _FEWEST_COLUMNS = 3
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.layout import Plan
-from failslow.logs.sources import Reading
+from failslow.analyze.sources import Reading
+from failslow.topology.layout import Plan
 
 MOST_ROWS = 1 << 17
 _FIRSTS = ("stretch", "generation", "position", "step")

@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from failslow import signals
+from failslow.system import signals
 
 Entry = dict[str, Any]
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from failslow.detect.finding import name_ranks
-from failslow.logs.exit_codes import MEGATRON_EXIT_CODES
+from failslow.protocol.exit_codes import MEGATRON_EXIT_CODES
 from failslow.report.slowdowns import Change, Slowdown
 
 LONGEST_LIST = 8

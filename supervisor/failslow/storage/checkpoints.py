@@ -16,8 +16,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from failslow.errors import UserError
-from failslow.layout import Layout, Plan
 from failslow.storage.files import names_in, patiently, sync, write_atomically
+from failslow.topology.layout import Layout, Plan
 
 FORMAT = 1
 MANIFEST = "failslow.json"

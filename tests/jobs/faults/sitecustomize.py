@@ -46,10 +46,10 @@ def misbehave(tokens, optimizer):
 
 
 def arm():
-    if {"megatron_patches.trainer.loop", "megatron.training"} & sys.modules.keys():
+    if {"megatron_patches.adapters.bundled.loop", "megatron.training"} & sys.modules.keys():
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-        from megatron_patches.stopwatch import Stopwatch
+        from megatron_patches.profiling.stopwatch import Stopwatch
 
         counted, count_tokens = [], Stopwatch.count_tokens
 

@@ -17,12 +17,12 @@ def is_there(pid_file):
 
 
 def arm():
-    if "megatron_patches.trainer.loop" not in sys.modules:
+    if "megatron_patches.adapters.bundled.loop" not in sys.modules:
         return
-    from megatron_patches import agreement, session
+    from megatron_patches.runtime import session, step_vote
 
     how, pid_file = os.environ["TEST_LATE_COLLECTIVE"], Path("rank0.pid")
-    read, phase, stopping = agreement.Ballot.read, session.Session.phase, []
+    read, phase, stopping = step_vote.Ballot.read, session.Session.phase, []
 
     def note_phase(self, name):
         if os.environ["RANK"] == "0":
@@ -41,7 +41,7 @@ def arm():
                 time.sleep(0.05)
         return result
 
-    agreement.Ballot.read, session.Session.phase = late_read, note_phase
+    step_vote.Ballot.read, session.Session.phase = late_read, note_phase
 
 
 os.register_at_fork(after_in_child=arm)

@@ -1,0 +1,245 @@
+"""The training loop."""
+
+import datetime
+import functools
+import math
+import os
+import random
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+
+from failslow.protocol.orders import Facts
+from failslow.storage.checkpoints import CheckpointStore
+from failslow.topology.layout import even_split
+from megatron_patches.adapters.bundled import data
+from megatron_patches.adapters.bundled.checkpoint import Checkpoints
+from megatron_patches.adapters.bundled.model import build_model, build_optimizer, build_schedule
+from megatron_patches.profiling import gloo_probe
+from megatron_patches.profiling.model_hooks import instrument, layers_held
+from megatron_patches.runtime.channel import Channel, StateError, get_channel
+from megatron_patches.runtime.divergence import DivergenceGuard, is_finite, state_is_finite
+from megatron_patches.runtime.session import Session
+from megatron_patches.runtime.step_vote import exchange_device
+from megatron_patches.state.handover import take_over
+from megatron_patches.state.shards import TrainingState
+from megatron_patches.state.stopping import secure_state
+
+# The supervisor finds hangs from outside, with deadlines that fit the run.
+_COLLECTIVE_TIMEOUT_MINUTES = 24 * 60
+
+
+def train() -> NoReturn:
+    Trainer(get_channel()).run()
+
+
+class Trainer:
+    def __init__(self, channel: Channel) -> None:
+        job, self._launch = channel.assignment.job, channel.assignment.launch
+        assert job.trainer
+        self._settings, self._layout = job.trainer, job.layout
+        self._store = CheckpointStore(job.ckpt_dir)
+        self._replica = job.layout.replica_of(channel.rank)
+        on_gpu = job.device == "cuda"
+        cache = self._store.private / "data-cache"
+        shared = self._launch.shared_checkpoints
+        if not shared and channel.assignment.place_on_node(channel.rank) == 0:
+            # Once there is a process group, only rank 0 would build the index.
+            data.build_datasets(self._settings, cache)
+        if job.settings.probe and not on_gpu:
+            gloo_probe.install()
+        self._join_ranks(on_gpu)
+        self._session = Session(channel, self._settings.save_minutes * 60 if shared else None)
+        self._session.catch_stop_signals()
+
+        self._train_set, self._valid_set = data.build_datasets(self._settings, cache)
+        self._model = build_model(self._settings, job.layout, self._launch.plan.layers, on_gpu)
+        self._optimizer = build_optimizer(self._settings, self._model)
+        self._schedule = build_schedule(self._settings, self._optimizer)
+        self._state = TrainingState([self._model], self._optimizer)
+        # As if after no steps, so that the optimizer's state is whole from the start.
+        self._state_bytes = self._state.size()
+        self._state.restore_scalars(self._state.scalars())
+        self._checkpoints = Checkpoints(
+            self._session, self._model, self._optimizer, self._state.saved_size(job.layout.dp)
+        )
+        self._guard = DivergenceGuard(self._session, [self._model], self._optimizer)
+        self._step = self._consumed_samples = self._skipped_steps = 0
+        self._resume()
+        instrument(self._session, [self._model], self._optimizer)
+
+    def run(self) -> NoReturn:
+        settings, session = self._settings, self._session
+        facts = Facts(
+            layout=self._layout,
+            plan=self._launch.plan,
+            step=self._step,
+            total_steps=settings.iter,
+            global_batch_size=settings.global_batch_size,
+            micro_batch_size=settings.micro_batch_size,
+            resumes=True,
+        )
+        session.ready(facts, layers_held([self._model]), self._state_bytes)
+        while True:
+            self._train_until_stopped()
+            self._guard.check_state(self._step)
+            finished, progress = self._step >= settings.iter, self._progress()
+            stopped = secure_state(session, self._state, progress, self._save, self._step, finished)
+            if stopped:
+                session.leave(stopped)
+
+    def _train_until_stopped(self) -> None:
+        settings, session = self._settings, self._session
+        while self._step < settings.iter and not session.stop:
+            self._train_step()
+            if self._valid_set and self._step % settings.eval_interval == 0:
+                with session.phase("evaluation"):
+                    self._validate()
+            at_interval = settings.save_interval and self._step % settings.save_interval == 0
+            if (at_interval or session.save_due) and self._launch.shared_checkpoints:
+                self._save()
+
+    def _join_ranks(self, on_gpu: bool) -> None:
+        if on_gpu:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        timeout = datetime.timedelta(minutes=_COLLECTIVE_TIMEOUT_MINUTES)
+        dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout)
+        parallel_state.initialize_model_parallel(
+            self._layout.tp,
+            self._layout.pp,
+            distributed_timeout_minutes=_COLLECTIVE_TIMEOUT_MINUTES,
+            create_gloo_process_groups=False,
+        )
+        # As in Megatron, stages differ so that their layers do not start out equal.
+        seed = self._settings.seed + 100 * parallel_state.get_pipeline_model_parallel_rank()
+        random.seed(seed)
+        np.random.seed(seed)
+        torch.manual_seed(seed)
+        tensor_parallel.model_parallel_cuda_manual_seed(seed)
+
+    def _progress(self) -> dict[str, Any]:
+        return {
+            "step": self._step,
+            "consumed_samples": self._consumed_samples,
+            "skipped_steps": self._skipped_steps,
+            "schedule": self._schedule.state_dict(),
+        }
+
+    def _resume(self) -> None:
+        resume = self._launch.resume
+        if resume.source == "memory":
+            folder = self._session.assignment.handover_folder(resume.generation)
+            progress = take_over(folder, self._state)
+        elif resume.source == "disk":
+            progress = self._checkpoints.load(resume.step)
+            if not state_is_finite([self._model], self._optimizer):
+                raise StateError("its weights or their moments are not finite")
+        else:
+            return
+        self._step, self._consumed_samples = progress["step"], progress["consumed_samples"]
+        self._skipped_steps = progress["skipped_steps"]
+        self._schedule.load_state_dict(progress["schedule"])
+
+    def _save(self) -> str | None:
+        self._guard.check_state(self._step)
+        return self._checkpoints.save(self._step, self._progress())
+
+    def _train_step(self) -> None:
+        settings, began = self._settings, time.monotonic()
+        self._model.zero_grad_buffer()
+        self._optimizer.zero_grad()
+        shares = self._session.micro_batches
+        totals = self._run_batch(self._train_set, self._consumed_samples, shares)
+        updated, gradient_norm, _ = self._optimizer.step()
+        if updated:
+            self._schedule.step(settings.global_batch_size)
+        self._skipped_steps += not updated
+        self._step += 1
+        self._consumed_samples += settings.global_batch_size
+        loss = self._mean_loss(totals)
+        if loss is not None and dist.get_rank() == self._layout.world_size - 1:
+            self._log_step(loss, gradient_norm, time.monotonic() - began)
+        loss = self._guard.check_step(
+            self._step, loss, gradient_norm, not updated, lambda: not all(map(is_finite, totals))
+        )
+        tokens = settings.global_batch_size * settings.seq_length
+        self._session.end_step(self._step, loss, settings.global_batch_size, tokens)
+
+    def _validate(self) -> None:
+        settings = self._settings
+        size = settings.global_batch_size
+        shares = even_split(size // settings.micro_batch_size, self._layout.dp)
+        first = (self._step // settings.eval_interval - 1) * settings.eval_iters * size
+        totals = []
+        self._model.eval()
+        with torch.no_grad():
+            for batch in range(settings.eval_iters):
+                totals += self._run_batch(self._valid_set, first + batch * size, shares)
+        self._model.train()
+        loss = self._mean_loss(totals)
+        if loss is not None and dist.get_rank() == self._layout.world_size - 1:
+            print(
+                f" validation loss at iteration {self._step} | lm loss value: {loss:.6E} |"
+                f" lm loss PPL: {math.exp(min(20, loss)):.6E} |",
+                flush=True,
+            )
+            message = f"Validation loss at step {self._step}: {loss:.4f}"
+            self._session.notice("validation", message, step=self._step, loss=loss)
+
+    def _run_batch(self, dataset: Any, first: int, shares: Sequence[int]) -> list[torch.Tensor]:
+        """Run this replica's share of a global batch. The last stage gets (loss, tokens) sums."""
+        size, own = self._settings.micro_batch_size, shares[self._replica]
+        first += size * sum(shares[: self._replica])
+        # Megatron averages over a replica's micro-batches and then over replicas. This weight
+        # turns that into the mean over all micro-batches, however they are shared out.
+        weight = own * len(shares) / sum(shares)
+        return get_forward_backward_func()(
+            forward_step_func=functools.partial(_forward, weight=weight),
+            data_iterator=data.micro_batches(dataset, first, self._settings, exchange_device()),
+            model=[self._model],
+            num_microbatches=own,
+            seq_length=self._settings.seq_length,
+            micro_batch_size=size,
+            forward_only=not self._model.training,
+        )
+
+    def _mean_loss(self, totals: list[torch.Tensor]) -> float | None:
+        if not totals:
+            return None
+        total = torch.stack(totals).double().sum(dim=0)
+        if self._layout.dp > 1:
+            dist.all_reduce(total, group=parallel_state.get_data_parallel_group())
+        return (total[0] / total[1]).item()
+
+    def _log_step(self, loss: float, gradient_norm: float | None, seconds: float) -> None:
+        now = datetime.datetime.now().isoformat(" ", "microseconds")
+        print(
+            f" [{now}] iteration {self._step:8d}/{self._settings.iter:8d} |"
+            f" consumed samples: {self._consumed_samples:12d} |"
+            f" elapsed time per iteration (ms): {seconds * 1000:.1f} |"
+            f" learning rate: {self._optimizer.param_groups[0]['lr']:.6E} |"
+            f" global batch size: {self._settings.global_batch_size:5d} |"
+            f" lm loss: {loss:.6E} |"
+            f" loss scale: {self._optimizer.get_loss_scale().item():.1f} |"
+            f" grad norm: {float(gradient_norm or 0):.3f} |"
+            f" number of skipped iterations: {self._skipped_steps:3d} |",
+            flush=True,
+        )
+
+
+def _forward(batches: Iterator[data.Batch], model: Any, weight: float) -> tuple[torch.Tensor, Any]:
+    is_end = parallel_state.is_pipeline_first_stage() or parallel_state.is_pipeline_last_stage()
+    batch = next(batches) if is_end else {}
+
+    def weighted_loss(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        total, tokens = (losses.float() * batch["loss_mask"]).sum(), batch["loss_mask"].sum()
+        return total * weight, tokens.to(torch.int), torch.stack([total.detach(), tokens])
+
+    output = model(batch.get("tokens"), batch.get("position_ids"), None, labels=batch.get("labels"))
+    return output, weighted_loss

@@ -1,0 +1,174 @@
+"""Change Megatron's arguments as supervision needs. No change alters what the model learns."""
+
+import re
+import shlex
+from argparse import Namespace
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from failslow.config.job import Job
+from failslow.config.script import argument
+from failslow.errors import UserError
+from failslow.protocol.worker_messages import Assignment
+from failslow.storage.checkpoints import TRACKER, CheckpointStore
+from failslow.storage.files import patiently
+from megatron_patches.adapters.megatron_lm import remedies
+
+# Megatron wants an interval with --save, and this one never comes.
+_NEVER = 10**9
+_ON_CPU = (
+    ("distributed_backend", "gloo", "--distributed-backend gloo"),
+    ("transformer_impl", "local", "--transformer-impl local"),
+    ("use_cpu_initialization", True, "--use-cpu-initialization"),
+    ("no_persist_layer_norm", True, "--no-persist-layer-norm"),
+    ("masked_softmax_fusion", False, "--no-masked-softmax-fusion"),
+    ("bias_gelu_fusion", False, "--no-bias-gelu-fusion"),
+    ("bias_swiglu_fusion", False, "--no-bias-swiglu-fusion"),
+    ("bias_dropout_fusion", False, "--no-bias-dropout-fusion"),
+    ("apply_rope_fusion", False, "--no-rope-fusion"),
+    ("gradient_accumulation_fusion", False, "--no-gradient-accumulation-fusion"),
+)
+# These say how a run begins. On a restart they would throw away its progress.
+_FIRST_START_ONLY = (
+    "finetune",
+    "no_load_optim",
+    "no_load_rng",
+    "ckpt_step",
+    "override_ckpt_iteration",
+    "load_main_params_from_ckpt",
+    "moe_use_upcycling",
+)
+_OWN_SPLIT = (
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
+
+
+def fits(counts: Sequence[int], parts: int, total: int | None) -> bool:
+    """A saved plan may date from other arguments."""
+    return len(counts) == parts and sum(counts) == total and min(counts) > 0
+
+
+def pipeline_layout(layers: Sequence[int]) -> str:
+    """Megatron's notation: `Et*3|t*5L` is the embedding and 3 layers, then 5 and the loss."""
+    return "E" + "|".join(f"t*{count}" for count in layers) + "L"
+
+
+def flags_without_hooks(job: Job, given: Sequence[str]) -> list[str]:
+    """What --tp, --pp and --ckpt-dir ask for, in flags that every release of Megatron has."""
+    wanted: dict[str, object] = {
+        f"--{kind}-model-parallel-size": size
+        for kind, size in (("tensor", job.layout.tp), ("pipeline", job.layout.pp))
+        if size > 1
+    }
+    if job.settings.ckpt_dir and argument(given, "--save") is None:
+        wanted |= {"--save": job.ckpt_dir, "--load": job.ckpt_dir, "--save-interval": _NEVER}
+    missing = [flag for flag in wanted if job.kind == "megatron" and argument(given, flag) is None]
+    return [word for flag in missing for word in (flag, str(wanted[flag]))]
+
+
+class Arguments:
+    def __init__(self, args: Namespace, assignment: Assignment) -> None:
+        self.args, self._assignment = args, assignment
+        self._job, self._launch = assignment.job, assignment.launch
+        self.added: list[str] = []
+        self.dropped: list[str] = []
+        self.refusals = remedies.Refusals()
+        self.layers: tuple[int, ...] = ()
+        """The split that Megatron was told to build, if not its own."""
+        self.resumes_after: int | None = None
+        """The step of the checkpoint of ours that Megatron was told to load."""
+        self.identity = {"ckpt_step": args.ckpt_step}
+        """Kept in manifests, to tell a new --ckpt-step from one that has been obeyed."""
+
+    def before_validation(self, defaults: Mapping[str, Any]) -> None:
+        """`defaults` are the script's, for arguments that are None."""
+        args, job = self.args, self._job
+        if job.device == "cpu":
+            for name, value, flag in _ON_CPU:
+                if hasattr(args, name):
+                    self._set(name, value, flag)
+        if job.kind == "megatron":
+            for kind, size in (("tensor", job.layout.tp), ("pipeline", job.layout.pp)):
+                name = f"{kind}_model_parallel_size"
+                if getattr(args, name) not in (1, size):
+                    raise UserError(
+                        f"Megatron's {name} is {getattr(args, name)}, but the job was started "
+                        f"with {size}. Give failslow-run the same size with --{kind[0]}p."
+                    )
+                self._set(name, size)
+            if job.settings.ckpt_dir and not (args.save or defaults.get("save")):
+                self._set("save", str(job.ckpt_dir))
+                self._set("save_interval", args.save_interval or _NEVER)
+        for name in ("save", "load"):
+            setattr(args, name, getattr(args, name) or defaults.get(name))
+        if self._launch.resume.source == "memory":
+            # The disk is not needed, and may not be there.
+            for name in _FIRST_START_ONLY:
+                self._drop(name)
+            args.load = args.load or args.save
+        elif args.save:
+            self._choose_checkpoint()
+
+    def after_validation(self) -> None:
+        args, stages = self.args, self.args.pipeline_model_parallel_size
+        self.refusals = remedies.from_arguments(args, self._assignment)
+        if "repartition" in self.refusals or stages == 1:
+            return
+        layers = self._launch.plan.layers
+        if not fits(layers, stages, args.num_layers):
+            return
+        self.layers = layers
+        own_split = any(getattr(args, n) for n in (*_OWN_SPLIT, "pipeline_model_parallel_layout"))
+        if own_split or len(set(layers)) > 1:
+            self._set("pipeline_model_parallel_layout", pipeline_layout(layers))
+            for name in _OWN_SPLIT:
+                self._drop(name)
+
+    def describe(self) -> str:
+        changes = (("Added", self.added), ("Ignored on this restart", self.dropped))
+        return "; ".join(f"{verb}: {' '.join(flags)}" for verb, flags in changes if flags)
+
+    def _choose_checkpoint(self) -> None:
+        args, resume = self.args, self._launch.resume
+        store = CheckpointStore(Path(args.save))
+        if self._job.kind == "megatron" and remedies.saves_in_ckpt_dir(args, self._assignment):
+            from_disk = resume.source == "disk"
+            manifest = patiently(lambda: store.read_manifest(resume.step)) if from_disk else None
+            ours = bool(manifest and args.ckpt_step in (None, manifest.model.get("ckpt_step")))
+            self.resumes_after = resume.step if ours else None
+            restarting = ours
+        else:
+            restarting = self._launch.generation > 1 and _tracks_a_step(store)
+        if restarting:
+            self._set("load", args.save)
+            for name in _FIRST_START_ONLY:
+                self._drop(name)
+        elif not args.load and (_tracks_a_step(store) or args.non_persistent_save_interval):
+            # Megatron would start from step 0 and write over the checkpoints there.
+            self._set("load", args.save)
+
+    def _set(self, name: str, value: Any, flag: str = "") -> None:
+        if getattr(self.args, name) != value:
+            setattr(self.args, name, value)
+            words = [_flag(name)] if value is True else [_flag(name), str(value)]
+            self.added.append(flag or shlex.join(words))
+
+    def _drop(self, name: str) -> None:
+        if value := getattr(self.args, name, None):
+            setattr(self.args, name, False if value is True else None)
+            self.dropped.append(_flag(name))
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def _tracks_a_step(store: CheckpointStore) -> bool:
+    try:
+        return bool(re.fullmatch(rb"\s*\d+\s*", patiently((store.folder / TRACKER).read_bytes)))
+    except (FileNotFoundError, NotADirectoryError):
+        return False

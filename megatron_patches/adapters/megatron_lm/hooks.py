@@ -1,0 +1,200 @@
+"""Where Megatron's training loop is patched. Either every hook goes in, or none does."""
+
+import functools
+import inspect
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import megatron.training
+from megatron.core.pipeline_parallel import schedules
+from megatron.training import arguments as megatron_arguments
+from megatron.training import initialize, training
+
+from failslow.errors import UserError
+from failslow.protocol.orders import Facts, Notice
+from failslow.protocol.worker_messages import Ready
+from failslow.system.signals import WORKER_STOP_SIGNALS
+from megatron_patches.adapters import pytorch
+from megatron_patches.adapters.megatron_lm import remedies
+from megatron_patches.adapters.megatron_lm.arguments import Arguments, flags_without_hooks
+from megatron_patches.profiling import gloo_probe
+from megatron_patches.runtime.channel import get_channel
+from megatron_patches.runtime.patching import PatchError, require
+
+# The functions of `training` that the run's method of the same name stands in for, each with
+# the parameters that the method relies on.
+_LOOP = {
+    "setup_model_and_optimizer": (),
+    "load_checkpoint": (),
+    "build_train_valid_test_data_loaders": (),
+    "train": ("model", "optimizer", "opt_param_scheduler", "config", "checkpointing_context"),
+    "train_step": ("forward_backward_func", "iteration"),
+    "evaluate_and_print_results": (),
+    "save_checkpoint": ("iteration", "non_persistent_ckpt"),
+    "maybe_finalize_async_save": ("blocking",),
+    "checkpoint_and_decide_exit": ("iteration", "num_floating_point_operations_so_far"),
+}
+_ALSO_NEEDED = (
+    (training, "pretrain"),
+    (training, "initialize_megatron", "allow_no_cuda"),
+    (training, "save_checkpoint_and_time", "train_data_iterator"),
+    (training, "force_param_sync"),
+    (initialize, "_initialize_distributed"),
+    (megatron_arguments, "parse_args"),
+    (megatron_arguments, "validate_args", "args", "defaults"),
+    (schedules, "forward_step", "forward_step_func", "num_microbatches"),
+    (schedules, "backward_step", "output_tensor"),
+)
+
+
+class Hooks:
+    """Making one patches Megatron. It needs no rank until `enter_worker`."""
+
+    def __init__(self) -> None:
+        self._obstacle = ""
+        self._entered = self._in_pretrain = self._stood_down = False
+        self._arguments: Arguments | None = None
+        self._run: Any = None
+        try:
+            # In an unknown release, even what these modules import may be gone.
+            from megatron_patches.adapters.megatron_lm import release
+
+            release.check_release()
+            from megatron_patches.adapters.megatron_lm import repairs, run
+
+            for name, parameters in _LOOP.items():
+                require(training, name, *parameters)
+            for owner, name, *parameters_needed in _ALSO_NEEDED:
+                require(owner, name, *parameters_needed)
+        except (PatchError, ImportError) as error:
+            self._obstacle = str(error)
+            return
+        self._call, self._repairs, self._new_run = release.Call, repairs, run.Run
+        self._patch()
+
+    @property
+    def active(self) -> bool:
+        return self._run is not None
+
+    def enter_worker(self) -> None:
+        entered, self._entered = self._entered, True
+        if entered:
+            return
+        job = get_channel().assignment.job
+        if self._obstacle:
+            added = flags_without_hooks(job, sys.argv)
+            sys.argv += added
+            return self._stand_down(self._obstacle, added)
+        if job.device == "cpu":
+            self._repairs.run_on_cpu()
+            if job.settings.probe:
+                gloo_probe.install()
+
+    def _patch(self) -> None:
+        for name in _LOOP:
+            self._wrap(training, name, functools.partial(self._in_loop, name))
+        self._wrap(training, "pretrain", self._pretrain)
+        megatron.training.pretrain = training.pretrain
+        self._wrap(training, "initialize_megatron", self._initialize)
+        self._wrap(initialize, "_initialize_distributed", self._join_ranks)
+        for name, hook in (("parse_args", self._parse), ("validate_args", self._validate)):
+            self._wrap(megatron_arguments, name, hook)
+            if hasattr(initialize, name):
+                setattr(initialize, name, getattr(megatron_arguments, name))
+        self._repairs.use_installed_helpers()
+        self._repairs.mend_distributed_optimizer(self._wrap)
+
+    def _wrap(self, owner: Any, name: str, hook: Callable[[Any], Any]) -> None:
+        original = getattr(owner, name)
+        signature = inspect.signature(original)
+
+        @functools.wraps(original)
+        def hooked(*args: Any, **kwargs: Any) -> Any:
+            return hook(self._call(original, signature, args, kwargs))
+
+        setattr(owner, name, hooked)
+
+    def _in_loop(self, name: str, call: Any) -> Any:
+        return getattr(self._run, name)(call) if self._run else call.proceed()
+
+    def _parse(self, call: Any) -> Any:
+        try:
+            return call.proceed()
+        except SystemExit as ending:
+            # Trying again would not help. Argparse has written the details to the log.
+            if ending.code:
+                raise UserError("Megatron cannot parse the script's arguments") from None
+            raise
+
+    def _validate(self, call: Any) -> Any:
+        arguments = Arguments(call.arguments["args"], get_channel().assignment)
+        arguments.before_validation(call.arguments.get("defaults", {}))
+        try:
+            result = call.proceed()
+        except AssertionError as error:
+            if not str(error):
+                raise
+            raise UserError(f"Megatron refuses the script's arguments: {error}") from error
+        arguments.after_validation()
+        self._arguments = arguments
+        return result
+
+    def _pretrain(self, call: Any) -> Any:
+        self._in_pretrain = True
+        result = call.proceed()
+        if self._run:
+            self._run.finish()
+        return result
+
+    def _initialize(self, call: Any) -> Any:
+        if get_channel().assignment.job.device == "cpu":
+            call.arguments["allow_no_cuda"] = True
+        return call.proceed()
+
+    def _join_ranks(self, call: Any) -> Any:
+        result = call.proceed()
+        if not self._in_pretrain:
+            self._stand_down("the script sets Megatron up outside of pretrain()")
+        elif not self._arguments:
+            self._stand_down("its settings do not come from Megatron's command line")
+        elif call.arguments.get("skip_model_parallel_init"):
+            self._stand_down("the script makes its own process groups")
+        elif getattr(self._arguments.args, "inprocess_restart", False):
+            self._stand_down("--inprocess-restart restarts it from within")
+        elif not self._stood_down:
+            self._run = self._new_run(get_channel(), self._arguments)
+        return result
+
+    def _stand_down(self, why: str, added: Sequence[str] = ()) -> None:
+        """Leave the job to the hooks that any PyTorch script gets."""
+        stood_down, self._stood_down = self._stood_down, True
+        if stood_down:
+            return
+        channel = get_channel()
+        job = channel.assignment.job
+        if job.kind == "megatron":
+            # The agent took this job for one that can be asked to stop.
+            refusals = dict.fromkeys(remedies.ALL, why)
+            channel.send(Ready(facts=Facts(layout=job.layout, refusals=refusals)))
+            _restore_stop_signals()
+        if channel.rank == 0:
+            message = (
+                f"Megatron's loop is not hooked, as {why}. The job gets logs, hang warnings and "
+                "slow-rank detection, and no remedies"
+            )
+            message += f". Added: {shlex.join(added)}" if added else ""
+            channel.send(Notice(event="megatron_not_hooked", message=message, warning=True))
+        pytorch.install()
+
+
+def _restore_stop_signals() -> None:
+    """A preloading process makes them do nothing. A handler of the script's own stays."""
+    for number in WORKER_STOP_SIGNALS:
+        handler = signal.getsignal(number)
+        source = getattr(getattr(handler, "__code__", None), "co_filename", "")
+        if source.endswith(os.path.join("megatron_patches", "runtime", "standby.py")):
+            signal.signal(number, signal.SIG_DFL)

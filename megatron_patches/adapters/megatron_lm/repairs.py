@@ -1,0 +1,95 @@
+"""Make up for what Megatron's training loop expects of its surroundings."""
+
+import importlib.metadata
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import datasets, package_info
+from megatron.core.datasets import utils as dataset_utils
+from megatron.core.optimizer import distrib_optimizer
+from megatron.training import initialize, training
+
+from megatron_patches.adapters.megatron_lm.release import Call
+from megatron_patches.emulation.cpu import redirect_cuda, report_one_device, returning
+
+Wrap = Callable[[Any, str, Callable[[Call], Any]], None]
+
+_HELPERS = "megatron.core.datasets.helpers_cpp"
+
+
+def run_on_cpu() -> None:
+    redirect_cuda()
+    report_one_device()
+    # The script may have imported Megatron, and so marked functions for compiling, before that.
+    torch.compiler.set_stance("force_eager")
+    for name in ("set_jit_fusion_options", "warmup_training_kernels"):
+        if hasattr(training, name):
+            setattr(training, name, returning(None))
+    if hasattr(initialize, "fused_kernels"):
+        initialize.fused_kernels.load = returning(None)
+
+
+def use_installed_helpers() -> None:
+    """Megatron runs make in its own folder, which a wheel lacks and a checkout may forbid."""
+    has_makefile = any((Path(folder) / "Makefile").exists() for folder in datasets.__path__)
+    if importlib.util.find_spec(_HELPERS):
+        if not has_makefile:
+            dataset_utils.compile_helpers = returning(None)
+    elif library := _wheel_helpers():
+        spec = importlib.util.spec_from_file_location(_HELPERS, library)
+        assert spec and spec.loader
+        sys.modules[_HELPERS] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[_HELPERS])
+        dataset_utils.compile_helpers = returning(None)
+
+
+def _wheel_helpers() -> str | None:
+    """Only from a wheel of the checkout's own release."""
+    for wheel in importlib.metadata.distributions(name="megatron-core"):
+        if wheel.version.split(".")[:2] == package_info.__version__.split(".")[:2]:
+            folder = Path(str(wheel.locate_file("megatron/core/datasets")))
+            if library := next(folder.glob("helpers_cpp*.so"), None):
+                return os.fspath(library)
+    return None
+
+
+def mend_distributed_optimizer(wrap: Wrap) -> None:
+    """With PyTorch's own Adam, which counts steps for each parameter, it cannot load."""
+    if not distrib_optimizer.HAVE_APEX_OR_TE:
+        optimizer = distrib_optimizer.DistributedOptimizer
+        wrap(optimizer, "state_dict", _state_dict)
+        wrap(optimizer, "load_state_dict", _load_state_dict)
+        wrap(optimizer, "_set_main_param_and_optimizer_states", _set_states)
+
+
+def _state_dict(call: Call) -> Any:
+    """Megatron reads the step from state that only a first step would make."""
+    optimizer = call.arguments["self"]
+    if optimizer.init_state_fn and not optimizer.optimizer.state:
+        optimizer.init_state_fn(optimizer.optimizer, optimizer.config)
+        for state in optimizer.optimizer.state.values():
+            state["step"] = torch.tensor(0.0)
+    return call.proceed()
+
+
+def _load_state_dict(call: Call) -> None:
+    """Megatron gives all parameters one step tensor, which each of them would then advance."""
+    call.proceed()
+    for state in call.arguments["self"].optimizer.state.values():
+        if "step" in state:
+            state["step"] = state["step"].clone()
+
+
+def _set_states(call: Call) -> None:
+    """The step has been loaded by now. The tensors lack it, or hold a stale one."""
+    optimizer = call.arguments["self"]
+    own = optimizer._get_main_param_and_optimizer_states(call.arguments["model_param"])
+    if "step" in own:
+        call.arguments["tensors"] = call.arguments["tensors"] | {"step": own["step"]}
+    with torch.no_grad():
+        call.proceed()

@@ -1,0 +1,58 @@
+"""Save the distributed optimizer in the format that loads at another split of the layers.
+
+That format gathers each stage's whole optimizer state on every replica, so it is used only for a
+save that needs it, and only where there is room.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+
+from failslow.system import host
+from megatron_patches.adapters.megatron_lm import release
+from megatron_patches.runtime.step_vote import exchange_device
+
+_FLAG = "dist_ckpt_optim_fully_reshardable"
+# Master weights and two moments in fp32. A bucket is also held twice while it is put together.
+_HOST_BYTES_A_PARAMETER, _HOST_COPIES_OF_A_BUCKET = 12, 3
+# The gathered bucket, NCCL's flat copy of it, and the rank's own part.
+_DEVICE_COPIES_OF_A_BUCKET = 3
+
+
+def loads_at_any_split(args: Any) -> bool:
+    """In the format that the script itself asks for."""
+    return not args.use_distributed_optimizer or bool(getattr(args, _FLAG, False))
+
+
+@contextlib.contextmanager
+def reshardable(save: release.Call) -> Iterator[None]:
+    # Megatron may keep the last save's plan there, which fits only that save's format.
+    save.arguments["checkpointing_context"] = {}
+    with mock.patch.object(release.checkpoint_settings(), _FLAG, True):
+        yield
+
+
+def shortage(optimizer: Any, ranks_on_node: int) -> str | None:
+    """Why this rank has no room for such a save."""
+    buckets = [
+        bucket.grad_data.numel()
+        for part in getattr(optimizer, "chained_optimizers", [optimizer])
+        for buffer in getattr(part, "buffers", ())
+        for bucket in buffer.buckets
+    ]
+    largest = 4 * max(buckets, default=0)
+    on_host = _HOST_BYTES_A_PARAMETER * sum(buckets) + _HOST_COPIES_OF_A_BUCKET * largest
+    needs = [("host", on_host, host.memory_room() // ranks_on_node)]
+    if exchange_device().type == "cuda":
+        torch.cuda.empty_cache()
+        needs.append(("GPU", _DEVICE_COPIES_OF_A_BUCKET * largest, torch.cuda.mem_get_info()[0]))
+    for where, size, room in needs:
+        if size > room:
+            return (
+                f"a checkpoint for another split needs {size >> 20:,} MiB of {where} memory on a "
+                f"rank that has {room >> 20:,}. Move the layers through memory instead"
+            )
+    return None

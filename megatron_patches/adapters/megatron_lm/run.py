@@ -1,0 +1,350 @@
+"""One generation of a stock Megatron job. Most methods stand in for functions of its loop."""
+
+import contextlib
+import functools
+import gc
+import os
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.num_microbatches_calculator import get_current_global_batch_size
+from megatron.core.rerun_state_machine import get_rerun_state_machine
+from megatron.training import global_vars, training
+
+from failslow.errors import UserError
+from failslow.protocol.orders import Facts, Stop, Stopped
+from failslow.protocol.worker_messages import Ready
+from failslow.topology.layout import Layout, Plan
+from megatron_patches.adapters.megatron_lm import loader_signals, release, remedies
+from megatron_patches.adapters.megatron_lm.arguments import Arguments
+from megatron_patches.adapters.megatron_lm.balance import Balance
+from megatron_patches.adapters.megatron_lm.release import FLOPS, Call
+from megatron_patches.adapters.megatron_lm.saves import Saves
+from megatron_patches.profiling.model_hooks import instrument, layers_held
+from megatron_patches.runtime.channel import Channel, StateError
+from megatron_patches.runtime.divergence import DivergenceGuard, is_finite, state_is_finite
+from megatron_patches.runtime.session import Session
+from megatron_patches.state.checkpoints import gather, skip_manager_process
+from megatron_patches.state.handover import take_over
+from megatron_patches.state.shards import TrainingState
+from megatron_patches.state.stopping import insist_on_saving, secure_state
+
+_LOOP_STATE = (
+    "model",
+    "optimizer",
+    "opt_param_scheduler",
+    "checkpointing_context",
+    "train_data_iterator",
+    "callback_manager",
+)
+# With these, Megatron exits after it has met a result that is not finite and run the step again.
+_RERUN_VERDICTS = {16: "it came again on the same GPU", 17: "it did not come again"}
+
+
+class Run:
+    """Make one once the process groups exist."""
+
+    def __init__(self, channel: Channel, arguments: Arguments) -> None:
+        self._arguments, self._args = arguments, arguments.args
+        self._refusals, self._resume = arguments.refusals, channel.assignment.launch.resume
+        args, self._session = self._args, Session(channel)
+        tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
+        self._layout = Layout(tp, pp, dist.get_world_size() // (tp * pp))
+        self._balance = Balance(self._layout, self._refusals)
+        self._split: tuple[int, ...] = ()
+        self._held: tuple[int, ...] = ()
+        self._state: TrainingState | None = None
+        self._state_bytes = self._step = 0
+        self._flops = 0.0
+        self._megatron_exits = False
+        self._guard: DivergenceGuard | None = None
+        self._rejected = False
+        """Megatron has refused the coming step's result, and saves the state from before it."""
+        self._own_losses: list[dict[str, Any]] = []
+        self._loop: dict[str, Any] = {}
+        if arguments.describe():
+            self._say("megatron_arguments", f"Megatron's arguments. {arguments.describe()}")
+        if args.save:
+            self._session.catch_stop_signals()
+        if not args.async_save:
+            skip_manager_process()
+        self._saves = (
+            None if "save" in self._refusals else Saves(self._session, arguments, self._plan)
+        )
+        self._keep_start_time()
+
+    def setup_model_and_optimizer(self, call: Call) -> Any:
+        model, optimizer, scheduler = built = call.proceed()
+        self._survey(model)
+        if optimizer is not None and "handover" not in self._refusals:
+            self._take_stock(model, optimizer)
+        if self._saves and self._state:
+            self._saves.state_bytes = self._state.saved_size(self._layout.dp)
+        self._guard = DivergenceGuard(self._session, model, optimizer)
+        if self._arguments.resumes_after is not None and not state_is_finite(model, optimizer):
+            raise StateError("its weights or their moments are not finite")
+        if self._resume.source == "memory":
+            assert self._state
+            folder = self._session.assignment.handover_folder(self._resume.generation)
+            progress = take_over(folder, self._state)
+            release.restore_counters(progress["counters"])
+            scheduler.load_state_dict(progress["schedule"])
+        counters = release.counters()
+        self._step, self._flops = counters.iteration, getattr(counters, FLOPS)
+        if self._step < (self._arguments.resumes_after or 0):
+            raise UserError(
+                f"Megatron would go on after step {self._step}, though {self._args.save} holds "
+                f"step {self._arguments.resumes_after}. Let the script load from --load."
+            )
+        return built
+
+    def load_checkpoint(self, call: Call) -> Any:
+        if self._resume.source == "memory":
+            return (0, 0)
+        if self._arguments.resumes_after is not None:
+            # After a NaN, Megatron saves a half-finished diagnosis too. Resuming that only fails.
+            get_rerun_state_machine().validate_state_dict = lambda *_, **__: False
+        return call.proceed()
+
+    def build_train_valid_test_data_loaders(self, call: Call) -> Any:
+        loader, *others = call.proceed()
+        loader_signals.shield([loader, others])
+        return (self._balance.adopt(loader), *others)
+
+    def train(self, call: Call) -> Any:
+        session = self._session
+        self._loop = {name: call.arguments[name] for name in _LOOP_STATE if name in call.arguments}
+        if session.assignment.job.device == "cpu":
+            # Unlike NCCL, Gloo would go on sending from the freed memory.
+            call.arguments["config"].deallocate_pipeline_outputs = False
+        self._balance.begin(session.micro_batches)
+        if self._loop["optimizer"] is not None:
+            instrument(session, self._loop["model"], self._loop["optimizer"])
+        self._say("remedies", remedies.describe(self._refusals), bool(self._refusals))
+        session.ready(self._facts(), self._held, self._state_bytes)
+        if session.stop and self._step < release.setting("train_iters"):
+            # A save stops this timer, which the loop would have started.
+            timer = global_vars.get_timers()("interval-time", log_level=0)
+            timer.start()
+            self._stop()
+            timer.stop()
+        try:
+            return call.proceed()
+        except SystemExit as ending:
+            if not ending.code and self._megatron_exits:
+                self._report_end("Megatron's own settings ended the job")
+            elif self._rejected and isinstance(ending.code, int) and ending.code in _RERUN_VERDICTS:
+                self._report_rejection(ending.code)
+            raise
+
+    def train_step(self, call: Call) -> Any:
+        session, arguments = self._session, call.arguments
+        self._balance.follow(session.micro_batches)
+        schedule = self._balance.schedule(arguments["forward_backward_func"])
+        arguments["forward_backward_func"] = functools.partial(self._run_schedule, schedule)
+        step = arguments["iteration"] + 1
+        try:
+            losses, skipped, _, should_exit, _, gradient_norm, *_ = result = call.proceed()
+        except RuntimeError as error:
+            # With --rerun-mode disabled, this is how Megatron refuses a result.
+            if "Unexpected result" in str(error):
+                traceback.print_exc()
+                session.diverged(step, "the loss or a gradient is not finite", True)
+            raise
+        if should_exit:
+            self._rejected = True
+            return result
+        assert self._guard
+        loss = losses.get("lm loss", next(iter(losses.values()), None))
+        loss = None if loss is None else float(loss)
+        loss = self._guard.check_step(step, loss, gradient_norm, skipped, self._own_loss_is_bad)
+        if self._balance.judge_first_step():
+            self._say("remedies", remedies.describe(self._refusals), warning=True)
+            ready = Ready(facts=self._facts(), layers=self._held, state_bytes=self._state_bytes)
+            session.channel.send(ready)
+        self._step, size = step, get_current_global_batch_size()
+        tokens = size * self._args.seq_length if self._args.seq_length else None
+        session.end_step(self._step, loss, size, tokens)
+        return result
+
+    def evaluate_and_print_results(self, call: Call) -> Any:
+        with self._session.phase("evaluation"):
+            return call.proceed()
+
+    def save_checkpoint(self, call: Call) -> Any:
+        elsewhere = call.arguments.get("non_persistent_ckpt") or self._args.ckpt_convert_format
+        with self._session.phase("save"):
+            if self._guard:
+                self._guard.check_state(call.arguments["iteration"])
+            if self._saves and not elsewhere:
+                return self._saves.save(call, prunes=not self._rejected)
+            if self._saves:
+                self._saves.wait()
+            return call.proceed()
+
+    def maybe_finalize_async_save(self, call: Call) -> None:
+        waits = call.arguments.get("blocking") and self._args.async_save
+        with self._session.phase("save") if waits else contextlib.nullcontext():
+            if self._saves:
+                self._saves.poll(call.proceed)
+            else:
+                call.proceed()
+
+    def checkpoint_and_decide_exit(self, call: Call) -> bool:
+        self._step, self._flops = call.arguments["iteration"], call.arguments[FLOPS]
+        if call.proceed():
+            self._megatron_exits = True
+            return True
+        if self._session.stop and self._step < release.setting("train_iters"):
+            self._stop()
+        elif self._session.save_due and self._saves:
+            self._save()
+        return False
+
+    def finish(self) -> None:
+        """`pretrain` has returned. The script may have more to do, and exits by itself."""
+        self._report_end("")
+
+    def _run_schedule(self, schedule: Callable[..., Any], **arguments: Any) -> Any:
+        self._own_losses = schedule(**arguments)
+        return self._own_losses
+
+    def _own_loss_is_bad(self) -> bool:
+        values = (value for losses in self._own_losses for value in losses.values())
+        return not all(is_finite(torch.as_tensor(value)) for value in values)
+
+    def _report_rejection(self, code: int) -> None:
+        reason = (
+            f"the loss or a gradient is not finite, and when Megatron ran the step again, "
+            f"{_RERUN_VERDICTS[code]} (its exit code {code})"
+        )
+        local = bool(getattr(get_rerun_state_machine(), "rerun_requested", False))
+        self._session.diverged(self._step + 1, reason, local)
+
+    def _report_end(self, own_reason: str) -> None:
+        problem = None
+        if self._saves:
+            again = functools.partial(self._saves.repeat_if_failed, self._step)
+            problem = insist_on_saving(self._session, again, self._step)
+        # At exit, Triton would report what the preloading process froze as pages of leaks.
+        gc.unfreeze()
+        saves, finished = self._saves, self._step >= (release.setting("train_iters") or 0)
+        self._session.report_stopped(
+            Stopped(
+                step=self._step,
+                state="disk" if saves and saves.saved_step == self._step else "nothing",
+                finished=finished or not own_reason,
+                problem=problem or "",
+                own_reason=own_reason,
+            )
+        )
+
+    def _stop(self) -> None:
+        """Returns only if the state has not been put away."""
+        session, model, saves = self._session, self._loop["model"], self._saves
+        periodic = saves and saves.saved_step == self._step and self._args.save_interval != 1
+        if saves and periodic and session.stop == Stop.SAVE and saves.needs_resharding():
+            # The script's own checkpoint of this step keeps its format, so the next step stops.
+            return
+        if self._args.overlap_param_gather and self._state:
+            # The weights are gathered only as the next step needs them.
+            training.force_param_sync(model)
+        training.maybe_finalize_async_save(blocking=True)
+        if self._guard:
+            self._guard.check_state(self._step)
+        if session.stop == Stop.SAVE and not (saves and self._step):
+            if self._args.save and self._step:
+                self._save()
+            stopped: Stopped | None = Stopped(step=self._step)
+        else:
+            progress = {
+                "counters": release.capture_counters(self._step, self._flops),
+                "schedule": self._loop["opt_param_scheduler"].state_dict(),
+            }
+            save = functools.partial(self._save, for_stop=True)
+            stopped = secure_state(session, self._state, progress, save, self._step, False)
+        if not stopped:
+            return
+        if writer := global_vars.get_tensorboard_writer():
+            writer.flush()
+        if wandb := global_vars.get_wandb_writer():
+            wandb.finish()
+        session.leave(stopped)
+
+    def _save(self, for_stop: bool = False) -> str | None:
+        if self._saves:
+            self._saves.for_stop = for_stop
+        if self._args.save:
+            training.save_checkpoint_and_time(self._step, **self._loop, **{FLOPS: self._flops})
+            training.maybe_finalize_async_save(blocking=True)
+        if not self._saves:
+            return self._refusals["save"]
+        self._saves.for_stop = False
+        return self._saves.problem
+
+    def _survey(self, model: list[Any]) -> None:
+        """Learn the split from the layers that the script has really built."""
+        self._held = layers_held(model)
+        held = gather(self._held)
+        stages = [held[self._layout.rank_at(stage, 0)] for stage in range(self._layout.pp)]
+        in_order = [layer for stage in stages for layer in stage]
+        if in_order != list(range(self._args.num_layers or 0)):
+            why = "its stages do not hold one stack of Megatron's transformer layers in order"
+            remedies.refuse(self._refusals, ["repartition"], why)
+            if self._layout.pp > 1:
+                remedies.refuse(self._refusals, ["handover"], why)
+            remedies.conclude(self._refusals)
+        elif all(stages):
+            self._split = tuple(map(len, stages))
+        if self._arguments.layers not in ((), self._split):
+            raise RuntimeError(
+                f"The script built layers {list(self._split)} when asked for "
+                f"{list(self._arguments.layers)}: it ignores --pipeline-model-parallel-layout"
+            )
+
+    def _take_stock(self, model: list[Any], optimizer: Any) -> None:
+        state, problem = TrainingState(model, optimizer), ""
+        try:
+            self._state_bytes = state.size()
+        except (AttributeError, KeyError, TypeError) as error:
+            problem = f"its optimizer's state has an unknown form ({error!r})"
+        # Measuring made the optimizer's state, which needs its count of steps.
+        state.restore_scalars(state.scalars())
+        if problem := max(gather(problem)):
+            remedies.refuse(self._refusals, ["handover"], problem)
+            remedies.conclude(self._refusals)
+        else:
+            self._state = state
+
+    def _plan(self) -> Plan:
+        return Plan(self._split, self._balance.shares)
+
+    def _facts(self) -> Facts:
+        return Facts(
+            layout=self._layout,
+            plan=self._plan(),
+            step=self._step,
+            total_steps=release.setting("train_iters"),
+            global_batch_size=release.setting("global_batch_size"),
+            micro_batch_size=release.setting("micro_batch_size"),
+            refusals=dict(self._refusals),
+            resumes=self._saves is not None,
+            skips_from=release.SKIPS_FROM,
+        )
+
+    def _say(self, event: str, message: str, warning: bool = False) -> None:
+        if dist.get_rank() == 0:
+            print(f"failslow: {message}", flush=True)
+            self._session.notice(event, message, warning)
+
+    def _keep_start_time(self) -> None:
+        """--exit-duration-in-mins counts from the job's start, and not from each restart."""
+        mark = self._session.assignment.memory_folder / "megatron-started"
+        with contextlib.suppress(OSError):
+            with contextlib.suppress(FileExistsError):
+                mark.touch(exist_ok=False)
+                os.utime(mark, (training._TRAIN_START_TIME,) * 2)
+            training._TRAIN_START_TIME = min(training._TRAIN_START_TIME, mark.stat().st_mtime)

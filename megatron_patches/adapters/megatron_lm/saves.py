@@ -1,0 +1,156 @@
+"""Let Megatron write its checkpoints in staging, and publish them through the fence."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from megatron.training import async_utils, checkpointing
+
+from failslow.storage.checkpoints import TRACKER
+from failslow.topology.layout import Plan
+from megatron_patches.adapters.megatron_lm import resharding
+from megatron_patches.adapters.megatron_lm.arguments import Arguments
+from megatron_patches.adapters.megatron_lm.release import Call, saving_to
+from megatron_patches.runtime.session import Session
+from megatron_patches.state import write_errors
+from megatron_patches.state.checkpoints import Publisher, gather
+
+
+class _Save(NamedTuple):
+    step: int
+    began: float
+    any_split: bool
+    prunes: bool
+
+
+class Saves:
+    """Every rank makes the same calls."""
+
+    def __init__(self, session: Session, arguments: Arguments, plan: Callable[[], Plan]) -> None:
+        self._session, self._args, self._plan = session, arguments.args, plan
+        self._publisher = Publisher(session, arguments.identity)
+        self._store, self._generation = self._publisher.store, session.assignment.launch.generation
+        self._under_way: _Save | None = None
+        self._late_problems: list[str] = []
+        self._latest: Call | None = None
+        self._saved_for_any_split = False
+        self.state_bytes = 0
+        self.for_stop = False
+        """The saves are now those of a stop, and not the script's own."""
+        self.saved_step = arguments.resumes_after
+        self.problem: str | None = None
+        """Why the latest save failed."""
+        if self.saved_step is not None:
+            self._saved_for_any_split = self._publisher.verify(self.saved_step).any_split
+        # Whoever Megatron tells of a checkpoint must find it in its place.
+        self._listeners: list[Callable[[], object]] = []
+        if wandb := getattr(checkpointing, "wandb_utils", None):
+            tell = wandb.on_save_checkpoint_success
+            wandb.on_save_checkpoint_success = functools.partial(self._put_off_wandb, tell)
+
+    def needs_resharding(self) -> bool:
+        """Whether the agreed stop needs another format than the script's."""
+        return self._session.new_split and not resharding.loads_at_any_split(self._args)
+
+    def save(self, call: Call, prunes: bool = True) -> None:
+        """In place of Megatron's save_checkpoint. A failure leaves training able to go on."""
+        step, began, publisher = call.arguments["iteration"], time.monotonic(), self._publisher
+        self.wait()
+        reshards = self.for_stop and self.needs_resharding()
+        serves = self._saved_for_any_split or not reshards
+        if step == self.saved_step and serves and publisher.still_there(step):
+            self.problem = None
+            return
+        if reshards:
+            ranks = self._session.assignment.job.nproc_per_node
+            shortages = gather(resharding.shortage(call.arguments["optimizer"], ranks))
+            if problem := next(filter(None, shortages), None):
+                self.problem = problem
+                return
+        if call is not self._latest:
+            self._listeners = list(filter(None, [call.arguments.pop("on_saved", None)]))
+        self._latest, self._late_problems = call, []
+        with (
+            saving_to(str(publisher.staging), call),
+            resharding.reshardable(call) if reshards else contextlib.nullcontext(),
+        ):
+            self.problem = publisher.write(step, self.state_bytes, call.proceed)
+        if self.problem:
+            publisher.conclude(step, self.problem, began)
+        else:
+            any_split = reshards or resharding.loads_at_any_split(self._args)
+            self._under_way = _Save(step, began, any_split, prunes)
+            self._publish_if_written()
+
+    def repeat_if_failed(self, step: int) -> str | None:
+        """Try a failed save of this step again. Returns why it has still failed."""
+        if self.problem and self._latest and self._latest.arguments["iteration"] == step:
+            with self._session.phase("save"):
+                self.save(self._latest)
+                self.wait()
+            return self.problem
+        return None
+
+    def wait(self) -> None:
+        """Finish an asynchronous save."""
+        if self._under_way:
+            self._finalize(functools.partial(async_utils.maybe_finalize_async_save, blocking=True))
+            self._publish_if_written()
+
+    def poll(self, finalize: Callable[[], object]) -> None:
+        """`finalize` is Megatron's look for finished saves, on which all ranks agree."""
+        self._finalize(finalize)
+        if self._under_way and self._written():
+            with self._session.phase("save"):
+                self._publish_if_written()
+
+    def _finalize(self, finalize: Callable[[], object]) -> None:
+        if not self._under_way:
+            finalize()
+            return
+        with write_errors.noted(self._publisher.staging) as problems:
+            finalize()
+        self._late_problems += problems
+
+    def _written(self) -> bool:
+        return not self._args.async_save or async_utils.is_empty_async_queue()
+
+    def _publish_if_written(self) -> None:
+        if not self._under_way or not self._written():
+            return
+        save, self._under_way, publisher = self._under_way, None, self._publisher
+        # Also a barrier: rank 0 may still be adding its own files to the folder.
+        late = [problem for problems in gather(self._late_problems) for problem in problems]
+        self.problem = (
+            next(iter(late), None)
+            or publisher.publish(save.step, self._plan(), not self._args.async_save, save.any_split)
+            or publisher.once(lambda: self._tidy(save))
+        )
+        publisher.conclude(save.step, self.problem, save.began)
+        if self.problem is None:
+            self.saved_step, self._saved_for_any_split = save.step, save.any_split
+            for listener in self._listeners:
+                listener()
+
+    def _put_off_wandb(
+        self, tell: Callable[..., None], checkpoint: str, tracker: str, folder: str, step: int
+    ) -> None:
+        if Path(folder) != self._publisher.staging:
+            return tell(checkpoint, tracker, folder, step)
+        paths = (self._store.path(step), self._store.folder / TRACKER, self._store.folder)
+        self._listeners.append(functools.partial(tell, *map(str, paths), step))
+
+    def _tidy(self, save: _Save) -> None:
+        step = save.step
+        # A restart believes the tracker, so a save that cannot move it has failed.
+        self._store.track(step)
+        for file in [path for path in self._publisher.staging.iterdir() if path.is_file()]:
+            file.replace(self._store.folder / file.name)
+        # Megatron finds no earlier tracker in staging, and so leaves this rule of its own to us.
+        interval = self._args.save_retain_interval if save.prunes else None
+        earlier = next((each for each in self._store.steps() if each < step), 0)
+        if interval and earlier and earlier % interval and self._store.manifest(earlier):
+            self._store.remove(self._generation, earlier)

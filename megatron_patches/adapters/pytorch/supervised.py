@@ -1,0 +1,102 @@
+"""What failslow.api does under a supervisor."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+
+import torch.distributed as dist
+
+from failslow import api
+from failslow.errors import UserError
+from failslow.protocol.orders import Facts, Remedy, Stopped
+from failslow.system.signals import WORKER_STOP_SIGNALS
+from megatron_patches.adapters import pytorch
+from megatron_patches.adapters.pytorch import megatron_core
+from megatron_patches.adapters.pytorch.recorder import Recorder
+from megatron_patches.runtime.session import Session
+
+_NEEDS_MEGATRON: tuple[Remedy, ...] = ("repartition", "rebalance", "reassign", "handover")
+_NEEDS_RESUMING: tuple[Remedy, ...] = ("restart", "save")
+
+
+class _SupervisedRun(api.Run):
+    def __init__(self, step: int, session: Session, recorder: Recorder) -> None:
+        super().__init__(step)
+        self._session, self._recorder = session, recorder
+        self.told_to_stop = False
+
+    @property
+    def should_stop(self) -> bool:
+        self.told_to_stop = bool(self._session.stop)
+        return self.told_to_stop
+
+    def end_step(self, loss: float | None = None, tokens: int | None = None) -> None:
+        super().end_step()
+        with self._recorder.on_device():
+            self._session.end_step(
+                self.step,
+                loss=None if loss is None else float(loss),
+                tokens=None if tokens is None else int(tokens),
+            )
+
+    def phase(self, name: api.Phase) -> contextlib.AbstractContextManager[None]:
+        super().phase(name)
+        return self._session.phase(name)
+
+
+@contextlib.contextmanager
+def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[api.Run]:
+    recorder = pytorch.install()
+    megatron_layout = megatron_core.layout()
+    layout = megatron_layout or recorder.channel.assignment.job.layout
+    if layout.world_size > 1 and not dist.is_initialized():
+        raise UserError("api.training() needs the process group. Call init_process_group first.")
+    if not recorder.automatic:
+        raise UserError("api.training() was called twice. Put all training inside one block.")
+    session = Session(recorder.channel)
+    if recorder.stopwatch:
+        recorder.stopwatch.pause()
+    recorder.automatic, recorder.stopwatch = False, session.stopwatch
+    recorder.promise_steps()
+    why = megatron_core.OWN_LOOP if megatron_layout else "this is not a Megatron job"
+    refusals = dict.fromkeys(_NEEDS_MEGATRON, why)
+    if not resumes:
+        refusals |= dict.fromkeys(_NEEDS_RESUMING, "the script does not say that it resumes")
+    run = _SupervisedRun(step, session, recorder)
+    early_exit = None
+    with _stop_signals_caught(session):
+        session.ready(
+            Facts(
+                layout=layout,
+                step=step,
+                total_steps=total_steps,
+                refusals=refusals,
+                resumes=resumes,
+            )
+        )
+        try:
+            yield run
+        except SystemExit as error:
+            if error.code:
+                raise
+            early_exit = error
+        finished = not run.told_to_stop or (total_steps is not None and run.step >= total_steps)
+        session.report_stopped(Stopped(step=run.step, finished=finished))
+    recorder.switch_off()
+    if early_exit or not finished:
+        # What follows the block is meant for a model that has been trained to the end.
+        raise SystemExit(0)
+
+
+@contextlib.contextmanager
+def _stop_signals_caught(session: Session) -> Iterator[None]:
+    earlier = {}
+    if threading.current_thread() is threading.main_thread():
+        earlier = {number: signal.getsignal(number) for number in WORKER_STOP_SIGNALS}
+        session.catch_stop_signals()
+    try:
+        yield
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler or signal.SIG_DFL)

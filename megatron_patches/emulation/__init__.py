@@ -1,0 +1,1 @@
+"""Standing in for a GPU, and for a faulty one."""

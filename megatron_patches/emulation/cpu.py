@@ -1,0 +1,114 @@
+"""Let Megatron, which assumes CUDA, run on a CPU. Never applied where a GPU is in use."""
+
+import collections
+import contextlib
+import functools
+import os
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, cast
+
+import torch
+
+from megatron_patches.runtime.patching import replace
+
+_FACTORIES = (
+    "arange",
+    "as_tensor",
+    "empty",
+    "empty_like",
+    "full",
+    "ones",
+    "ones_like",
+    "rand",
+    "randn",
+    "tensor",
+    "zeros",
+    "zeros_like",
+)
+_CPU = torch.device("cpu")
+
+
+class _Stream:
+    """A CPU runs everything in order, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    synchronize = wait_stream = wait_event = __init__
+
+
+def _is_cuda(device: Any) -> bool:
+    return isinstance(device, int) or (device is not None and str(device).startswith("cuda"))
+
+
+def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def redirected(*args: Any, **kwargs: Any) -> Any:
+        if _is_cuda(kwargs.get("device")):
+            kwargs["device"] = _CPU
+        return function(*args, **kwargs)
+
+    return redirected
+
+
+def returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
+@functools.cache
+def redirect_cuda() -> None:
+    """Call before Megatron is imported."""
+    # Megatron's fused functions would otherwise be compiled, for minutes, in every generation.
+    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+    # Megatron prefers these wherever they are installed, and their kernels need a GPU.
+    for package in ("apex", "amp_C", "transformer_engine"):
+        cast(Any, sys.modules).setdefault(package, None)
+    # Dynamo lists torch's own factories at import, so it must see them unwrapped.
+    import torch._dynamo
+
+    for name in _FACTORIES:
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    torch.Tensor.cuda = lambda self, *args, **kwargs: self
+    torch.nn.Module.cuda = lambda self, *args, **kwargs: self
+
+    # The optimizer asserts CUDA's type names.
+    cpu_type = torch.Tensor.type
+    torch.Tensor.type = lambda self, *args, **kwargs: (
+        cpu_type(self, *args, **kwargs)
+        if args or kwargs
+        else cpu_type(self).replace("torch.", "torch.cuda.")
+    )
+
+    cuda = torch.cuda
+    cuda.current_device = returning(_CPU)
+    cuda.synchronize = cuda.set_device = cuda.empty_cache = returning(None)
+    cuda.Stream = _Stream
+    cuda.current_stream = cuda.default_stream = returning(_Stream())
+    cuda.stream = returning(contextlib.nullcontext())
+    cuda.is_current_stream_capturing = returning(False)
+    cuda.get_rng_state = lambda *args, **kwargs: torch.get_rng_state()
+    cuda.set_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
+    cuda.manual_seed = torch.default_generator.manual_seed
+
+    from megatron.core.tensor_parallel import random
+
+    replace(random, "_get_cuda_rng_state", cuda.get_rng_state)
+    replace(random, "_set_cuda_rng_state", cuda.set_rng_state)
+    # The two generators are one here, so this warning would come with every dropout.
+    random.logging.getLogger(random.__name__).addFilter(
+        lambda record: "CPU RNG state changed" not in record.getMessage()
+    )
+
+
+def report_one_device() -> None:
+    """`megatron.training` makes its process groups only if it counts a GPU, and logs its memory."""
+    cuda = torch.cuda
+    cuda.device_count = returning(1)
+    cuda.get_device_properties = returning(types.SimpleNamespace(major=0, minor=0))
+    cuda.memory_stats = lambda *args, **kwargs: collections.defaultdict(int)
+    for name in ("allocated", "reserved"):
+        setattr(cuda, f"memory_{name}", returning(0))
+        setattr(cuda, f"max_memory_{name}", returning(0))
+    cuda.device_memory_used = returning(0)

@@ -1,0 +1,1 @@
+"""Measuring a rank's time, calls and hardware."""

@@ -1,0 +1,128 @@
+"""Attach a stopwatch and drills to a megatron-core model."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from megatron.core.pipeline_parallel import schedules
+from megatron.core.transformer.transformer_block import TransformerBlock
+
+from megatron_patches.emulation.drill import Drills
+from megatron_patches.profiling.stopwatch import Span, Stopwatch
+from megatron_patches.runtime.patching import require
+from megatron_patches.runtime.session import Session
+
+
+def blocks(chunks: Sequence[torch.nn.Module]) -> Iterator[TransformerBlock]:
+    for chunk in chunks:
+        yield from (module for module in chunk.modules() if isinstance(module, TransformerBlock))
+
+
+def layers_held(chunks: Sequence[torch.nn.Module]) -> tuple[int, ...]:
+    return tuple(layer.layer_number - 1 for block in blocks(chunks) for layer in block.layers)
+
+
+def instrument(session: Session, chunks: Sequence[torch.nn.Module], optimizer: Any) -> None:
+    stopwatch, drills = session.stopwatch, session.drills
+    forward_step = require(schedules, "forward_step", "forward_step_func", "model")
+    backward_step = require(schedules, "backward_step", "output_tensor")
+    timer = ForwardTimer(stopwatch, drills, chunks)
+
+    @functools.wraps(forward_step)
+    def timed_forward_step(*args: Any, **kwargs: Any) -> Any:
+        if not (stopwatch.timing or drills.stretching):
+            return forward_step(*args, **kwargs)
+        timer.begin(args, kwargs)
+        try:
+            return forward_step(*args, **kwargs)
+        finally:
+            timer.end()
+
+    schedules.forward_step = timed_forward_step
+    schedules.backward_step = _timed(stopwatch, "backward_ms", backward_step)
+    optimizer.step = _timed(stopwatch, "optimizer_ms", optimizer.step)
+
+
+def _timed(stopwatch: Stopwatch, span: Span, function: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def timed(*args: Any, **kwargs: Any) -> Any:
+        if not stopwatch.timing:
+            return function(*args, **kwargs)
+        stopwatch.start(span)
+        result = function(*args, **kwargs)
+        # Behind a frozen embedding, no gradient marks the end of the layers.
+        stopwatch.stop("layer_ms")
+        stopwatch.stop(span)
+        return result
+
+    return timed
+
+
+class ForwardTimer:
+    """Times the schedule's `forward_step`, and the layers' part of both passes.
+
+    The model has hooks only during a timed call: other steps pay nothing, and it still pickles.
+    """
+
+    def __init__(
+        self, stopwatch: Stopwatch, drills: Drills | None, chunks: Sequence[torch.nn.Module]
+    ) -> None:
+        self._stopwatch, self._drills = stopwatch, drills
+        self._blocks: WeakKeyDictionary[torch.nn.Module, list[TransformerBlock]]
+        self._blocks = WeakKeyDictionary({chunk: list(blocks([chunk])) for chunk in chunks})
+        self._counts_tokens = id(next(blocks(chunks), None))
+        self._hooks: list[Any] = []
+        self._fetching = False
+
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Takes the arguments of `forward_step`, which fetches a batch and then calls the model."""
+        chunk = args[2] if len(args) > 2 else kwargs["model"]
+        self._hooks.append(chunk.register_forward_pre_hook(self._model_called))
+        for block in self._blocks.get(chunk, ()):
+            self._hooks.append(block.register_forward_pre_hook(self._before, with_kwargs=True))
+            self._hooks.append(block.register_forward_hook(self._after))
+        self._fetching = True
+        self._stopwatch.start("data_ms")
+
+    def end(self) -> None:
+        self._stopwatch.stop("forward_ms")
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def _model_called(self, *_: Any) -> None:
+        if self._fetching:
+            self._fetching = False
+            self._stopwatch.stop("data_ms")
+            self._stopwatch.start("forward_ms")
+
+    def _before(self, block: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """The backward pass through a block runs from its output's gradient to its input's."""
+        # A trainer may have called the model inside the chunk's wrappers.
+        self._model_called()
+        given = args[0] if args else kwargs.get("hidden_states")
+        ends = functools.partial(self._layers_end, 2 * len(block.layers))
+        _on_gradient(given if block.pre_process else block.input_tensor, ends)
+        self._layers_begin()
+
+    def _after(self, block: Any, _: Any, output: Any) -> None:
+        self._layers_end(len(block.layers))
+        _on_gradient(output, self._layers_begin)
+        if id(block) == self._counts_tokens and isinstance(output, torch.Tensor):
+            self._stopwatch.count_tokens(output.shape[:-1].numel())
+
+    def _layers_begin(self, _: Any = None) -> None:
+        self._stopwatch.start("layer_ms")
+        if self._drills and self._drills.stretching:
+            self._drills.begin_work()
+
+    def _layers_end(self, paces: int, _: Any = None) -> None:
+        if self._drills and self._drills.stretching:
+            self._drills.end_work(paces)
+        self._stopwatch.stop("layer_ms")
+
+
+def _on_gradient(tensor: Any, callback: Callable[[Any], None]) -> None:
+    if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+        tensor.register_hook(callback)

@@ -1,0 +1,196 @@
+"""A rank's side of supervision: report each step, and follow what all ranks have agreed on."""
+
+import contextlib
+import math
+import os
+import signal
+import sys
+import time
+from collections.abc import Iterator
+from typing import NoReturn
+
+from failslow.protocol.orders import Directives, Diverged, Facts, Notice, Phase, Stop, Stopped
+from failslow.protocol.worker_messages import PhaseChange, Ready, StepReport
+from failslow.system.signals import WORKER_STOP_SIGNALS
+from megatron_patches.emulation.drill import Drills
+from megatron_patches.profiling import gloo_probe
+from megatron_patches.profiling.hardware_test import run_test
+from megatron_patches.profiling.stopwatch import Stopwatch
+from megatron_patches.profiling.trace import Trace
+from megatron_patches.runtime.channel import Channel
+from megatron_patches.runtime.step_vote import Ballot, on_any_rank, wait_until_all_are_through
+
+# Long enough for a refusal to reach the controller, and for it to take its order back.
+_SECONDS_AFTER_A_DECLINE = 2
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 5, 300
+_HOLD_STILL_SECONDS = 60
+
+
+class Session:
+    """Make one once the process group exists. Every rank must make the same calls on it."""
+
+    def __init__(self, channel: Channel, save_seconds: float | None = None) -> None:
+        self.channel = channel
+        self.assignment = assignment = channel.assignment
+        self.stop = Stop.NO
+        """How all ranks have agreed to stop, at this step."""
+        self.new_split = False
+        """The state of that stop will be loaded at another split of the layers."""
+        self.save_due = False
+        self.micro_batches = assignment.launch.plan.micro_batches
+        """For each replica, in the coming step. Empty for the trainer's own even split."""
+        job = assignment.job
+        self.stopwatch = Stopwatch(job.device, job.nproc_per_node)
+        self.drills = Drills(assignment, channel.rank)
+        self._trace = Trace(assignment, channel.rank)
+        self._save_seconds = save_seconds
+        self._next_save_at = time.monotonic() + (save_seconds or math.inf)
+        self._retry_seconds = 0.0
+        self._deaf_until = 0.0
+        self._signalled = False
+        self._applied = Directives(serial=-1, save_id=assignment.directives.save_id)
+        self._offered = assignment.directives
+        self._ballot: Ballot | None = None
+        self._routine = False
+        self._step_began_ns = time.monotonic_ns()
+        # Were a barrier the first collective, PyTorch would guess the GPU from the global rank.
+        on_any_rank(False)
+
+    def catch_stop_signals(self) -> None:
+        """Schedulers signal every process of a job, and not only its supervisor."""
+        for number in WORKER_STOP_SIGNALS:
+            signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+
+    def ready(self, facts: Facts, layers: tuple[int, ...] = (), state_bytes: int = 0) -> None:
+        """Set-up is over. Look at `stop` before the first step."""
+        self.channel.send(Ready(facts=facts, layers=layers, state_bytes=state_bytes))
+        self._cast()
+        self._agree()
+        self._start_clock()
+
+    def end_step(
+        self,
+        step: int,
+        loss: float | None = None,
+        batch_size: int | None = None,
+        tokens: int | None = None,
+    ) -> None:
+        """`tokens` counts the whole step's. Look at `stop` and `save_due` afterwards."""
+        now_ns = time.monotonic_ns()
+        time_ms = (now_ns - self._step_began_ns) / 1e6
+        report = StepReport(
+            step=step,
+            time_ms=time_ms,
+            ended_at=time.time(),
+            ended_ns=now_ns,
+            routine=self._routine and not self._trace.recording,
+            loss=loss,
+            batch_size=batch_size,
+            tokens=tokens,
+            applied=self._applied.serial,
+            measured=self.stopwatch.end_step(time_ms),
+        )
+        self.channel.send(report)
+        self._step_began_ns, self._routine = now_ns, True
+        if self._trace.due():
+            with self.phase("test"):
+                self._trace.toggle()
+        self._agree()
+
+    @contextlib.contextmanager
+    def phase(self, phase: Phase) -> Iterator[None]:
+        """Work between steps. It has its own deadline, and stays out of the step times."""
+        self.channel.send(PhaseChange(phase=phase))
+        self.stopwatch.pause()
+        try:
+            yield
+        finally:
+            self.channel.send(PhaseChange(phase="step"))
+            self._start_clock()
+
+    def notice(self, event: str, message: str, warning: bool = False, **fields: float) -> None:
+        """Add to the job's event log, and show it to the operator."""
+        self.channel.send(Notice(event=event, message=message, warning=warning, fields={**fields}))
+
+    def note_save(self, failed: bool, seconds: float) -> None:
+        """A save that failed is soon due again, unless trying takes long."""
+        self.save_due = False
+        wait = self._save_seconds or math.inf
+        if failed:
+            backed_off = min(2 * self._retry_seconds, _LONGEST_RETRY_SECONDS)
+            self._retry_seconds = max(_FIRST_RETRY_SECONDS, backed_off)
+            wait = min(wait, max(self._retry_seconds, 10 * seconds))
+        else:
+            self._retry_seconds = 0
+        self._next_save_at = time.monotonic() + wait
+        # The ballot under way was cast before this save.
+        self._recast()
+
+    def decline_stop(self, problem: str, step: int) -> None:
+        """Train on. The ranks try again while the order to stop stands."""
+        self.stop, self.new_split, self._signalled = Stop.NO, False, False
+        self._deaf_until = time.monotonic() + _SECONDS_AFTER_A_DECLINE
+        self._recast()
+        if self.channel.rank == 0:
+            message = f"Step {step} could not be saved: {problem}"
+            self.notice("stop_declined", message, warning=True, step=step)
+
+    def report_stopped(self, stopped: Stopped) -> None:
+        """Tell the agent that this rank's state is where `stopped` says, and wait for the rest."""
+        sys.stdout.flush()
+        sys.stderr.flush()
+        self.channel.send_last(stopped)
+        if self._ballot:
+            self._ballot.read()
+        wait_until_all_are_through()
+
+    def leave(self, stopped: Stopped) -> NoReturn:
+        """Exit at once: tearing down the interpreter would lengthen a restart's pause."""
+        self.report_stopped(stopped)
+        os._exit(0)
+
+    def diverged(self, step: int, reason: str, local: bool) -> NoReturn:
+        """Hold still until killed. No save or hand-over can be completed without this rank."""
+        print(f"failslow: at step {step}, {reason}", file=sys.stderr, flush=True)
+        self.channel.send_last(
+            Diverged(rank=self.channel.rank, step=step, reason=reason, local=local)
+        )
+        if self.assignment.socket:
+            time.sleep(_HOLD_STILL_SECONDS)
+        os._exit(1)
+
+    def _start_clock(self) -> None:
+        self.stopwatch.resume()
+        self._step_began_ns, self._routine = time.monotonic_ns(), False
+
+    def _cast(self) -> None:
+        command, now = self.channel.command(), time.monotonic()
+        self._offered = command.directives
+        stop = Stop.SAVE if self._signalled else command.stop
+        stop = stop if now > self._deaf_until else Stop.NO
+        overdue, serial = now > self._next_save_at, self._offered.serial
+        self._ballot = Ballot([stop, bool(stop) and command.new_split, overdue, serial, -serial])
+
+    def _recast(self) -> None:
+        if self._ballot:
+            self._ballot.read()
+            self._cast()
+
+    def _agree(self) -> None:
+        assert self._ballot, "ready() comes first"
+        stop, new_split, save_due, newest, oldest = self._ballot.read()
+        self.stop, self.save_due = max(self.stop, Stop(stop)), bool(save_due)
+        self.new_split |= bool(new_split)
+        if newest == -oldest and newest != self._applied.serial:
+            self._apply(self._offered)
+        self._cast()
+
+    def _apply(self, directives: Directives) -> None:
+        earlier, self._applied = self._applied, directives
+        self.micro_batches = directives.micro_batches or self.micro_batches
+        self.drills.set(directives.drills)
+        self.save_due |= directives.save_id != earlier.save_id
+        self.stopwatch.sample_every_step = directives.sample_every_step
+        if directives.test and directives.test_id != earlier.test_id:
+            with self.phase("test"), gloo_probe.unrecorded():
+                self.channel.send(run_test(directives.test_id, directives.test, self.drills))

@@ -1,0 +1,81 @@
+"""Let all ranks act at the same step, whenever their agents' messages arrive."""
+
+import contextlib
+import datetime
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from megatron_patches.profiling import gloo_probe
+
+_LEAVING_PATIENCE = datetime.timedelta(minutes=5)
+
+
+def exchange_device() -> torch.device:
+    """Where tensors must be for the default process group."""
+    if "nccl" in dist.get_backend_config():
+        return torch.device("cuda", torch.cuda.current_device())
+    return torch.device("cpu")
+
+
+def transfer(operation: Callable[..., object], data: torch.Tensor, peer: int) -> None:
+    """Do `dist.isend` or `dist.irecv`. Outside a batch, NCCL would build a communicator for it."""
+    for work in dist.batch_isend_irecv([dist.P2POp(operation, data, peer)]):
+        work.wait()
+
+
+class Ballot:
+    """The greatest of each value over all ranks. Read a step later, it costs no wait."""
+
+    def __init__(self, values: Sequence[int]) -> None:
+        self._result = torch.tensor(values, dtype=torch.int64, device="cpu")
+        self._copied = self._work = None
+        if not dist.is_initialized():  # A lone rank needs no process group.
+            return
+        device = exchange_device()
+        with gloo_probe.unrecorded():
+            if device.type == "cpu":
+                self._work = dist.all_reduce(self._result, dist.ReduceOp.MAX, async_op=True)
+                return
+            # Pinned memory keeps both copies, like the collective, from blocking the host.
+            self._result = self._result.pin_memory()
+            on_device = self._result.to(device, non_blocking=True)
+            dist.all_reduce(on_device, dist.ReduceOp.MAX)
+            self._result.copy_(on_device, non_blocking=True)
+            self._copied = torch.cuda.Event()
+            self._copied.record()
+
+    def read(self) -> list[int]:
+        if self._copied:
+            self._copied.synchronize()
+        elif self._work:
+            with gloo_probe.unrecorded():
+                self._work.wait()
+        return self._result.tolist()
+
+
+def on_any_rank(condition: bool) -> bool:
+    """Waits for all ranks, so it is also a barrier."""
+    return bool(Ballot([condition]).read()[0])
+
+
+def wait_until_all_are_through() -> None:
+    """Call before a rank exits, after its last collective.
+
+    A finished NCCL kernel does not show that the proxy thread has sent the data, so a rank that
+    left now could strand its peers. They meet in the rendezvous store, which is plain TCP.
+    """
+    if not dist.is_initialized():
+        return
+    if exchange_device().type == "cuda":
+        torch.cuda.synchronize()
+    store, size = dist.distributed_c10d._get_default_store(), dist.get_world_size()
+    # A peer or the store may have died, and then the supervisor deals with the rest.
+    with contextlib.suppress(dist.DistError):
+        # Rank 0 hosts the store, so it stays until all have heard that all are through.
+        for round_name, waits in (("through", True), ("heard", dist.get_rank() == 0)):
+            if store.add(f"failslow/{round_name}", 1) == size:
+                store.set(f"failslow/all-{round_name}", "")
+            if waits:
+                store.wait([f"failslow/all-{round_name}"], _LEAVING_PATIENCE)

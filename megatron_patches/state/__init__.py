@@ -1,0 +1,1 @@
+"""The training state: its names, and how it is kept and moved."""

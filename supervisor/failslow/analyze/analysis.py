@@ -1,0 +1,55 @@
+"""Runs the detector over a source."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from failslow.analyze.sources import Reading, Source, unreadable
+from failslow.detect.detector import Detector
+from failslow.measure.step import Episode
+
+
+@dataclass(frozen=True)
+class Analysis:
+    points: int
+    healthy_ms: float | None
+    episodes: list[Episode]
+    notes: list[str]
+
+
+def analyze_source(source: Source, visit: Callable[[Reading], None] | None = None) -> Analysis:
+    """`visit` sees each reading, so that one pass can serve a chart as well."""
+    detector = Detector(source.layout)
+    episodes: list[Episode] = []
+    points = 0
+    try:
+        for reading in source.readings():
+            points += 1
+            episodes += [episode for episode in detector.observe(reading.step) if episode.ended]
+            if visit:
+                visit(reading)
+        recorded = source.recorded_episodes()
+    except OSError as error:
+        raise unreadable(error, source.name) from None
+    episodes += detector.open_episodes
+    if recorded:
+        episodes = _prefer_recorded(recorded, episodes)
+    return Analysis(points, detector.healthy_ms, episodes, source.notes)
+
+
+def _overlap(first: Episode, second: Episode) -> bool:
+    return first.first_step <= second.last_step and second.first_step <= first.last_step
+
+
+def _prefer_recorded(recorded: list[Episode], replayed: list[Episode]) -> list[Episode]:
+    """The running job saw traffic and tests that its log does not keep, so its word stands."""
+    merged = [found for found in replayed if not any(_overlap(found, e) for e in recorded)]
+    for episode in recorded:
+        same = [
+            e for e in replayed if _overlap(e, episode) and e.cause in (episode.cause, "unknown")
+        ]
+        if same and not episode.ended:
+            # Its last event was written before most of the time was lost.
+            lost_ms = max(episode.lost_ms, sum(found.lost_ms for found in same))
+            episode = replace(episode, slowdown=same[-1].slowdown, lost_ms=lost_ms)
+        merged.append(episode)
+    return sorted(merged, key=lambda episode: episode.detected_step)

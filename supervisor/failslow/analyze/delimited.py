@@ -1,0 +1,172 @@
+"""Reads CSV, and its semicolon and tab cousins, into a table of steps."""
+
+import csv
+import math
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain, islice
+
+from failslow.analyze import numbers
+from failslow.analyze.table import COLUMNS, Table
+from failslow.errors import UserError
+
+HEADER_LINES = 50
+SAMPLE_ROWS = 2000
+
+_TIME_NAMES = ("time", "step", "steptime", "itertime", "iterationtime", "elapsedtimeperiteration")
+# A heading, without case or punctuation, gives a column and the factor to that column's unit.
+_HEADINGS = {
+    **{re.sub("_", "", name): (name, 1.0) for name in COLUMNS},
+    **dict.fromkeys(("iteration", "iter", "globalstep", "steps"), ("step", 1.0)),
+    **{f"{name}ms": ("time_ms", 1.0) for name in _TIME_NAMES},
+    **{
+        f"{name}{unit}": ("time_ms", 1000.0)
+        for name in _TIME_NAMES
+        for unit in ("s", "sec", "seconds")
+        if f"{name}{unit}" != "steps"
+    },
+    "computes": ("compute_ms", 1000.0),
+    "globalrank": ("rank", 1.0),
+    "pprank": ("stage", 1.0),
+    "globalbatchsize": ("batch_size", 1.0),
+    "lmloss": ("loss", 1.0),
+}
+_COUNTS = ("step", "rank", "dp_rank", "stage", "batch_size")
+_UNIT = re.compile(r"\s*ms\s*$", re.IGNORECASE)
+_EXPECTED = "'step,time_ms', or 'step,rank,dp_rank,stage,compute_ms,step_ms' for each rank's times"
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+    columns: dict[str, tuple[int, float]]
+    """Each known column's position and unit."""
+
+
+def _split(line: str, delimiter: str) -> list[str]:
+    if delimiter == " ":
+        return line.split()
+    if '"' not in line:
+        return line.rstrip("\n").split(delimiter)
+    try:
+        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+    except csv.Error:
+        return [line]
+
+
+def find_header(lines: list[str], name: str) -> Header | None:
+    """The header among a file's first lines, or None if the file is no table."""
+    near_miss = None
+    for number, line in enumerate(lines, 1):
+        for delimiter in ",;\t| ":
+            cells = _split(line, delimiter)
+            columns: dict[str, tuple[int, float]] = {}
+            repeated = None
+            for position, cell in enumerate(cells):
+                if known := _HEADINGS.get(re.sub(r"[\W_]", "", cell.lower())):
+                    repeated = cell.strip() if known[0] in columns else repeated
+                    columns[known[0]] = (position, known[1])
+            if "step" not in columns or (delimiter == " " and len(columns) < len(cells)):
+                continue
+            if "time_ms" not in columns and not columns.keys() >= {"rank", "compute_ms"}:
+                near_miss = near_miss or (len(cells) > 1 and (number, line.strip()))
+            elif repeated:
+                raise UserError(
+                    f"{name}, line {number}: the column {repeated!r} says the same as an earlier "
+                    "one. Remove or rename one of them."
+                )
+            else:
+                return Header(number, delimiter, cells, columns)
+    if near_miss and near_miss[0] <= 5 and not any("|" in line for line in lines):
+        raise UserError(
+            f"{name}, line {near_miss[0]}: the header {near_miss[1][:200]!r} has no column of "
+            f"times with a unit. Name the columns {_EXPECTED}."
+        )
+    return None
+
+
+def _decimal_mark(header: Header, sample: list[tuple[int, str]], name: str) -> str:
+    positions = [place for column, (place, _) in header.columns.items() if column not in _COUNTS]
+    cells = [
+        (number, _UNIT.sub("", row[place]))
+        for number, line in sample
+        for row in [_split(line, header.delimiter)]
+        for place in positions
+        if place < len(row)
+    ]
+    if mark := numbers.decimal_mark_of(cell for _, cell in cells):
+        return mark
+    usual = "," if header.delimiter == ";" else "."
+    for number, cell in cells:
+        if numbers.is_ambiguous(cell) and usual not in cell:
+            raise UserError(
+                f"{name}, line {number}: {cell.strip()!r} could have decimals or thousands. "
+                "Save the times without thousands separators, or with two decimals."
+            )
+    return usual
+
+
+def _is_cut_off(cells: list[str], previous: list[str]) -> bool:
+    """Whether a last line without a newline lost a cell, or digits that matter."""
+    if len(cells) != len(previous):
+        return len(cells) < len(previous)
+    last, before = (re.split(r"[.,]", row[-1].strip()) for row in (cells, previous))
+    return len(last) == 1 and len(last[0]) < len(before[0]) and (len(before) > 1 or not last[0][2:])
+
+
+def _rows(table: Table, header: Header, lines: Iterable[tuple[int, str]]) -> Iterator[list[float]]:
+    lines = iter(lines)
+    sample = list(islice(lines, SAMPLE_ROWS))
+    mark = _decimal_mark(header, sample, table.name)
+    columns = [(name, name in _COUNTS, *place) for name, place in header.columns.items()]
+    needed = {"step", "rank", "compute_ms" if "compute_ms" in header.columns else "time_ms"}
+    if "rank" not in header.columns and "time_ms" in header.columns:
+        needed = {"step", "time_ms"}
+    width = len(header.cells)
+    previous: list[str] = []
+    for number, line in chain(sample, lines):
+        cells = _split(line, header.delimiter)
+        if cells == header.cells or not "".join(cells).strip():
+            continue
+        if line[-1] != "\n" and _is_cut_off(cells, previous):
+            table.note("Skipped the last row, which looks cut off", number)
+            continue
+        previous = cells
+        if len(cells) > width and "".join(cells[width:]).strip() and cells[0].strip()[:1].isdigit():
+            raise UserError(
+                f"{table.name}, line {number}: {len(cells)} cells under a header of {width}. "
+                "With decimal commas, separate the cells with semicolons or quote them."
+            )
+        row = []
+        for name, is_count, position, unit in columns:
+            cell = cells[position] if position < len(cells) else ""
+            value = numbers.parse_whole(cell) if is_count else numbers.parse(cell, mark) * unit
+            if value != value and not is_count:
+                value = _second_try(cell, mark, unit, f"{table.name}, line {number}")
+            if name in needed and not (value >= 0 if is_count else 0 < value < 1e30):
+                table.note(f"Skipped a row without a usable {name}", number)
+                break
+            row.append(value)
+        else:
+            yield row
+
+
+def _second_try(cell: str, mark: str, unit: float, where: str) -> float:
+    if unit == 1:
+        cell = _UNIT.sub("", cell)
+    value = numbers.parse(cell, mark) * unit
+    if math.isnan(value) and numbers.decimal_mark_of([cell]):
+        raise UserError(
+            f"{where}: {cell.strip()!r} does not use {mark!r} for decimals as earlier rows do. "
+            "Write all numbers in one way."
+        )
+    return value
+
+
+def read_delimited(table: Table, header: Header, lines: Iterator[str]) -> None:
+    """Fill the table from all of a file's lines."""
+    body = islice(enumerate(lines, 1), header.line, None)
+    table.fill(list(header.columns), _rows(table, header, body))

@@ -1,0 +1,46 @@
+"""What every reader of step times gives."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from failslow.measure.step import Episode, Step
+from failslow.topology.layout import Layout
+
+
+class Reading(NamedTuple):
+    step: Step
+    loss: float | None = None
+
+
+class Source(ABC):
+    """A run's steps. Each pass reads the input again, so a piped log allows only one."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.layout: Layout | None = None
+        self._notes: dict[str, tuple[int, int | None]] = {}
+
+    @abstractmethod
+    def readings(self) -> Iterator[Reading]:
+        """Each step with its loss. Raises UserError where the input cannot be read."""
+
+    def steps(self) -> Iterator[Step]:
+        return (reading.step for reading in self.readings())
+
+    def recorded_episodes(self) -> list[Episode]:
+        """What the running job concluded, if the source holds that."""
+        return []
+
+    @property
+    def notes(self) -> list[str]:
+        """What was skipped or cut off. Complete after a pass."""
+        notes = []
+        for text, (count, line) in self._notes.items():
+            where = f" ({count} lines, from line {line})" if count > 1 else f" (line {line})"
+            notes.append(f"{text}{'' if line is None else where}.")
+        return notes
+
+    def note(self, text: str, line: int | None = None) -> None:
+        count, first = self._notes.get(text, (0, line))
+        self._notes[text] = (count + 1, first)

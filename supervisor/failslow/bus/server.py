@@ -1,0 +1,96 @@
+"""How node 0's redis-server is set up."""
+
+import hashlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import structlog
+
+from failslow.bus.access import PASSWORD_VARIABLE, ensure_password
+from failslow.config.cluster import is_loopback
+from failslow.config.job import Job
+from failslow.errors import UserError
+
+log = structlog.get_logger()
+
+_INSTALL = "Install it with `apt-get install redis-server` or from conda-forge."
+# Clients can read and write keys, but not reconfigure, flush, script or stop the server.
+_COMMANDS = "+@all -@admin -@dangerous -@scripting +keys +info"
+
+
+def find_redis() -> tuple[str, tuple[int, ...]]:
+    """The program and its version. It may also sit beside Python, in an inactive environment."""
+    path = os.pathsep.join([os.environ.get("PATH", ""), os.path.join(sys.prefix, "bin")])
+    program = shutil.which("redis-server", path=path)
+    if not program:
+        raise UserError(f"redis-server is not on PATH. {_INSTALL}")
+    try:
+        said = subprocess.run([program, "--version"], capture_output=True, text=True).stdout
+    except OSError:
+        said = ""
+    found = re.search(r"v=(\d+)\.(\d+)", said)
+    if not found or int(found[1]) < 6:
+        raise UserError(f"{program} is not a working Redis of version 6 or later. {_INSTALL}")
+    return program, (int(found[1]), int(found[2]))
+
+
+@dataclass(frozen=True)
+class RedisServer:
+    program: str
+    version: tuple[int, ...]
+    addresses: tuple[str, ...]
+    port: int
+    password: str | None = field(repr=False)
+
+    @property
+    def local_address(self) -> str:
+        return "127.0.0.1" if self.addresses[0] == "0.0.0.0" else self.addresses[0]
+
+    def configuration(self) -> str:
+        secret = f"#{hashlib.sha256(self.password.encode()).hexdigest()}" if self.password else ""
+        channels = "&*" if self.version >= (6, 2) else ""
+        return "\n".join(
+            [
+                f"bind {' '.join(self.addresses)}",
+                f"port {self.port}",
+                "protected-mode no",
+                f"user default on {secret or 'nopass'} ~* {channels} {_COMMANDS}",
+                # The controller and the agents can say again all that it holds.
+                'save ""',
+                "appendonly no",
+                # Tells the controller at once when an operator sets a key.
+                "notify-keyspace-events K$",
+                "maxclients 20000",
+                "loglevel warning",
+                "",
+            ]
+        )
+
+
+def plan_server(job: Job, claim: Callable[[int], bool], ipv6: bool) -> RedisServer:
+    program, version = find_redis()
+    settings, port = job.settings, job.settings.redis_port
+    if not claim(port):
+        if job.nnodes > 1 or "redis_port" in settings.model_fields_set:
+            raise UserError(f"Port {port} is in use. Choose another with --redis-port.")
+        with socket.create_server(("", 0)) as probe:
+            port = probe.getsockname()[1]
+        log.warning(
+            f"Port {settings.redis_port} is in use, so Redis takes {port}: use redis-cli -p {port}"
+        )
+    if is_loopback(job.master_addr):
+        address = "127.0.0.1" if job.master_addr == "localhost" else job.master_addr
+        wanted = settings.redis_auth or os.environ.get(PASSWORD_VARIABLE)
+        password = ensure_password() if wanted and not settings.no_redis_auth else None
+        return RedisServer(program, version, (address,), port, password)
+    if settings.no_redis_auth:
+        log.warning("Redis has no password: anyone who can reach this node can steer the job")
+    addresses = ("0.0.0.0", "::") if ipv6 else ("0.0.0.0",)
+    password = None if settings.no_redis_auth else ensure_password()
+    return RedisServer(program, version, addresses, port, password)

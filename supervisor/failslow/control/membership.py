@@ -1,0 +1,170 @@
+"""Which agent is which node, which are spare, and which have gone silent."""
+
+from dataclasses import dataclass
+
+from failslow.config.job import Job
+from failslow.config.redaction import argument_differences
+from failslow.protocol.orders import HEARTBEAT_SECONDS, NodeStatus
+
+_FORGET_SECONDS = 600
+_MAX_ARGUMENTS_NAMED = 10
+
+
+@dataclass
+class _Agent:
+    status: NodeStatus
+    first_heard: float
+    last_heard: float
+    arguments_compared: bool = False
+
+
+def _name(status: NodeStatus) -> str:
+    return f"{'A spare' if status.node is None else f'Node {status.node}'} ({status.host})"
+
+
+class Roster:
+    def __init__(self, job: Job, host_agent: str, members: tuple[str, ...], now: float) -> None:
+        self._job, self._host_agent = job, host_agent
+        self._fingerprint, self._arguments = job.fingerprint(), job.comparable_arguments()
+        self._agents: dict[str, _Agent] = {}
+        self._outsiders: set[str] = set()
+        self._counting_from = now
+        self.members = list(members or [host_agent] + [""] * (job.nnodes - 1))
+        """Agent ids by node rank; empty for a vacancy."""
+        self._member_ids = set(self.members)
+        self.dismissed: dict[str, tuple[int, str]] = {}
+        self.conflicts: list[str] = []
+        """Why nodes were turned away. Whoever reports these empties the list."""
+        self.warnings: list[str] = []
+        """How admitted nodes' script arguments differ from node 0's. Emptied in the same way."""
+
+    def hear(self, status: NodeStatus, now: float) -> None:
+        agent = self._agents.setdefault(status.agent, _Agent(status, now, now))
+        agent.status, agent.last_heard = status, now
+        if status.agent not in self._member_ids and status.agent != self._host_agent:
+            self._outsiders.add(status.agent)
+        if status.arguments is not None and not agent.arguments_compared:
+            agent.arguments_compared = True
+            self._compare_arguments(status)
+
+    def excuse_silence(self, now: float) -> None:
+        """Nobody could be heard until now, because Redis or the controller was away."""
+        self._counting_from = now
+
+    def status(self, node: int) -> NodeStatus | None:
+        agent = self._agents.get(self.members[node])
+        return agent.status if agent else None
+
+    def statuses(self) -> list[NodeStatus | None]:
+        return [self.status(node) for node in range(len(self.members))]
+
+    def absent(self, now: float) -> list[int]:
+        """Nodes that are vacant, have left, or are silent."""
+        return [node for node, agent in enumerate(self.members) if self._is_absent(agent, now)]
+
+    def signalled(self) -> NodeStatus | None:
+        """A member that got a signal, or node 0's supervisor, which may have been drained."""
+        agents = map(self._agents.get, (self._host_agent, *self.members))
+        return next((agent.status for agent in agents if agent and agent.status.signal), None)
+
+    def has_veterans(self) -> bool:
+        """Some node has run workers, so the job began before node 0's supervisor did."""
+        return any(agent.status.workers.generation for agent in self._agents.values())
+
+    def settled_for(self, now: float) -> float:
+        """Seconds since the newest agent was first heard."""
+        return now - max(agent.first_heard for agent in self._agents.values())
+
+    def everyone_left(self, now: float) -> bool:
+        return all(self._is_absent(agent, now) for agent in self._agents)
+
+    def spares(self, now: float) -> list[str]:
+        return [
+            agent
+            for agent in sorted(self._outsiders - self.dismissed.keys())
+            if self._is_spare(status := self._agents[agent].status)
+            and (status.shares_checkpoints or self._job.kind == "script")
+            and not self._is_absent(agent, now)
+        ]
+
+    def admit(self, now: float, vacancies_open: bool) -> None:
+        """Decide on the agents that are not members. A running job has no vacancies to fill."""
+        for name in list(self._outsiders):
+            agent = self._agents[name]
+            node = agent.status.node
+            if now - agent.last_heard > _FORGET_SECONDS:
+                self._outsiders.remove(name)
+                self.dismissed.pop(name, None)
+                del self._agents[name]
+            elif name in self.dismissed or self._is_absent(name, now):
+                continue
+            elif difference := self._difference(agent.status):
+                self._turn_away(agent.status, difference)
+            elif node is None or self._is_spare(agent.status):
+                continue
+            elif self._is_absent(self.members[node], now):
+                if vacancies_open:
+                    self._seat(node, name, (1, f"Node {node} was replaced while it was cut off"))
+            elif holder := self._agents.get(self.members[node]):
+                if holder.last_heard > agent.first_heard + 2 * HEARTBEAT_SECONDS:
+                    advice = "Give each node its own --node-rank"
+                    self._turn_away(agent.status, f"has the rank of {holder.status.host}. {advice}")
+
+    def swap_in_spare(self, node: int, now: float, farewell: tuple[int, str]) -> str | None:
+        """Returns the spare's host, or None if there is no spare."""
+        for spare in self.spares(now):
+            self._seat(node, spare, farewell)
+            return self._agents[spare].status.host
+        return None
+
+    def dismiss_outsiders(self, code: int, reason: str) -> None:
+        for agent in self._outsiders:
+            self.dismissed.setdefault(agent, (code, reason))
+
+    def _is_absent(self, name: str, now: float) -> bool:
+        agent = self._agents.get(name)
+        if not name or (agent and agent.status.leaving):
+            return True
+        heard = max(self._counting_from, agent.last_heard if agent else 0)
+        return now - heard > self._job.settings.node_timeout
+
+    def _is_spare(self, status: NodeStatus) -> bool:
+        """So is a node that comes back to find that a spare has taken its place."""
+        if status.node is None or status.node >= len(self.members):
+            return True
+        holder = self.status(status.node)
+        return holder is not None and holder.node != status.node
+
+    def _difference(self, status: NodeStatus) -> str | None:
+        theirs = status.fingerprint or self._fingerprint
+        different = [
+            f"{name} is {theirs.get(name)} there and {value} on node 0"
+            for name, value in self._fingerprint.items()
+            if theirs.get(name) != value
+        ]
+        advice = "Run the same command on every node"
+        return f"has other settings: {'; '.join(different)}. {advice}" if different else None
+
+    def _compare_arguments(self, status: NodeStatus) -> None:
+        """Only a warning, as paths and the like may differ on purpose."""
+        different = argument_differences(self._arguments, status.arguments or ())
+        if different and not self._difference(status):
+            if more := different[_MAX_ARGUMENTS_NAMED:]:
+                different[_MAX_ARGUMENTS_NAMED:] = [f"and {len(more)} more"]
+            self.warnings.append(
+                f"{_name(status)} gives its script other arguments: {'; '.join(different)}. "
+                "Unless that is meant, run the same command on every node"
+            )
+
+    def _turn_away(self, status: NodeStatus, why: str) -> None:
+        self.conflicts.append(f"{_name(status)} {why}")
+        self.dismissed[status.agent] = (2, self.conflicts[-1])
+
+    def _seat(self, node: int, agent: str, farewell: tuple[int, str]) -> None:
+        old, self.members[node] = self.members[node], agent
+        self._member_ids = set(self.members)
+        self._outsiders.remove(agent)
+        # Node 0's supervisor stays on without workers, as it hosts Redis and the controller.
+        if old in self._agents and old != self._host_agent:
+            self._outsiders.add(old)
+            self.dismissed[old] = farewell

@@ -1,0 +1,238 @@
+"""Feed a live job's steps to the detector and the planner, and act on what they say."""
+
+import dataclasses
+import heapq
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from failslow.config.job import Job
+from failslow.control.requests import Request
+from failslow.control.state import Record, Stage
+from failslow.control.timing_windows import TimingWindows
+from failslow.detect.advice import advise, describe
+from failslow.detect.detector import Detector
+from failslow.detect.finding import name_ranks
+from failslow.detect.hardware import judge, preflight_test
+from failslow.measure.step import Episode, HardwareResult, HardwareTest, Step
+from failslow.plan.policy import Decision, Options, Policy
+from failslow.protocol.orders import Timings
+from failslow.runlog.event_log import Journal
+from failslow.topology.layout import Layout, Plan
+
+# A test whose result has not come by then was lost with a message.
+_MAX_STEPS_FOR_A_TEST = 100
+_MAX_LOGGED_PAIRS = 256
+
+
+def command_for(decision: Decision, plan: Plan) -> str:
+    """What an operator would type to do the same."""
+    if decision.nodes:
+        return f"failslow drain {' '.join(map(str, decision.nodes))}"
+    target, commands = decision.plan, []
+    for name, new, old in (
+        ("reassign", target.placement or tuple(range(len(plan.placement))), plan.placement),
+        ("repartition", target.layers, plan.layers),
+        ("rebalance", target.micro_batches, plan.micro_batches),
+    ):
+        if new != old:
+            commands.append(f"failslow {name} {','.join(map(str, new))}")
+    return " && ".join(commands)
+
+
+def _words(plan: Plan) -> str:
+    return f"layers {list(plan.layers)}, micro-batches {list(plan.micro_batches)}"
+
+
+def _left_out(parts: Iterable[Timings]) -> str:
+    ranks = defaultdict(list)
+    for part in sorted(parts, key=lambda part: part.rank):
+        if part.skipped:
+            ranks[part.skipped].append(part.rank)
+    return " ".join(f"On {name_ranks(each)}, {reason}." for reason, each in ranks.items())
+
+
+class Analyst:
+    def __init__(
+        self, job: Job, record: Record, journal: Journal, submit: Callable[[Request], None]
+    ) -> None:
+        self._job, self._record, self._journal, self._submit = job, record, journal, submit
+        self._detector: Detector | None = None
+        self._policy: Policy | None = None
+        self._watched: Layout | None = None
+        self._held = False
+        self._decision: Decision | None = None
+        self._timings: dict[int, Timings] = {}
+        self._windows = TimingWindows()
+        self._preflight_id = self._steps_since_asked = 0
+        self.advice = ""
+        """The latest plan, while a slowdown is open."""
+        if job.settings.preflight and not record.generation:
+            self._preflight_id = self._ask_for(preflight_test(job.layout))
+
+    @property
+    def episodes(self) -> tuple[Episode, ...]:
+        return self._detector.open_episodes if self._detector else ()
+
+    def observe(self, step: Step, options: Options) -> None:
+        facts = self._record.facts
+        layout = facts.layout if facts else self._job.layout
+        # A script's first step can overtake its word on how its ranks are arranged.
+        if not self._detector or not self._policy or layout != self._watched:
+            self._watched = layout
+            can_test = bool(facts and "test" not in facts.refusals)
+            # Ranks that take turns on a GPU would time each other, not the hardware.
+            can_test &= not self._job.settings.share_gpu
+            self._detector = Detector(layout, can_test, ranks_per_node=self._job.nproc_per_node)
+            act = self._job.settings.mitigate == "auto"
+            self._policy = Policy(layout, self._job.nproc_per_node, act, self._record.home)
+        self._report(self._detector.observe(step), step.step)
+        self._steps_since_asked += 1
+        awaited = (
+            self._record.order.directives.test and self._steps_since_asked < _MAX_STEPS_FOR_A_TEST
+        )
+        may_ask = self._record.stage == Stage.RUNNING and not awaited
+        if may_ask and (test := self._detector.take_test()):
+            self._ask_for(test)
+        if self._record.order.directives.sample_every_step != self._detector.sample_every_step:
+            self._record.direct(sample_every_step=self._detector.sample_every_step)
+        if self._job.settings.device_timing:
+            in_window = self._windows.advance(step.time_ms, slow=bool(self.episodes))
+            self._record.instruct(device_timing=in_window or step.step < self._record.timed_until)
+        if self._job.settings.mitigate == "off":
+            return
+        if self._record.held != self._held:
+            self._held = self._record.held
+            (self._policy.hold if self._held else self._policy.release)()
+        if decision := self._policy.observe(step, self.episodes, options):
+            self._propose(decision, step)
+        self._record.home = self._policy.home
+
+    def add_timings(self, timings: Timings) -> None:
+        record = self._record
+        if timings.test_id != record.order.directives.test_id:
+            return
+        self._timings[timings.rank] = timings
+        if len(self._timings) < self._job.layout.world_size:
+            return
+        parts, self._timings = self._timings.values(), {}
+        # A large job's list of pairs should not travel with every later order.
+        record.direct(test=None)
+        result = HardwareResult(
+            matmul_ms={part.rank: part.matmul_ms for part in parts if part.matmul_ms},
+            transfer_ms={(a, b): ms for part in parts for a, b, ms in part.transfers},
+            transfer_bytes=timings.transfer_bytes,
+            copy_ms={part.rank: part.copy_ms for part in parts if part.copy_ms},
+        )
+        is_preflight = timings.test_id == self._preflight_id
+        transfers = list(result.transfer_ms.items())
+        if self._detector and not is_preflight:
+            verdict = self._detector.judge(result)
+            transfers = heapq.nlargest(_MAX_LOGGED_PAIRS, transfers, key=lambda item: item[1])
+        else:
+            verdict = judge(result, self._job.nproc_per_node, record.plan)
+        found = "; ".join(verdict.evidence) or "nothing is slow"
+        if skipped := _left_out(parts):
+            found = " ".join((*(verdict.evidence or ["nothing that was tested is slow."]), skipped))
+        self._journal.event(
+            "preflight" if is_preflight else "hardware_tested",
+            f"{'Preflight' if is_preflight else 'Hardware test'}: {found}",
+            "warning" if verdict.evidence or skipped else "info",
+            step=record.step,
+            ranks=verdict.slow_ranks,
+            links=verdict.slow_pairs,
+            matmul_ms={str(rank): round(ms, 3) for rank, ms in result.matmul_ms.items()},
+            transfer_ms={f"{a}-{b}": round(ms, 3) for (a, b), ms in sorted(transfers)},
+            copy_ms={str(rank): round(ms, 3) for rank, ms in result.copy_ms.items()},
+            skipped=skipped,
+        )
+        if self._detector and not is_preflight:
+            self._report(self._detector.observe_test(result), record.step)
+
+    def request_over(
+        self, request: Request, refusal: str | None, out_of_memory: bool, pause_ms: float
+    ) -> None:
+        record = self._record
+        decision = self._decision if request.source == "planner" else None
+        if decision and self._policy:
+            self._decision = None
+            if refusal:
+                return self._policy.failed(decision, out_of_memory)
+            self._policy.applied(decision, pause_ms)
+        elif refusal or request.action not in ("restart", "rebalance", "drain"):
+            return
+        elif self._policy:
+            action = {"restart": "repartition", "drain": "replace"}.get(request.action, "rebalance")
+            self._policy.note_pause(action, pause_ms)
+        if request.source != "planner" and request.change != Plan():
+            record.held = True
+        if decision or request.change != Plan():
+            reason = request.reason or "the operator asked"
+            event = "plan_reverted" if decision and decision.revert else "plan_applied"
+            self._plan_event(
+                event, record.plan, reason, pause_ms=round(pause_ms), by=request.source
+            )
+
+    def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
+        if self._policy:
+            self._policy.ran_out_of_memory(plan, fallback)
+        self._plan_event("plan_reverted", fallback, f"{_words(plan)} ran out of memory")
+
+    def node_replaced(self) -> None:
+        if self._policy:
+            self._policy.forget_devices()
+
+    def _plan_event(self, event: str, plan: Plan, reason: str, /, **fields: object) -> None:
+        message = f"{'Back to' if event == 'plan_reverted' else 'Now'} {_words(plan)}"
+        details = dataclasses.asdict(plan) | fields
+        self._journal.event(event, message, step=self._record.step, reason=reason, **details)
+
+    def _ask_for(self, test: HardwareTest) -> int:
+        self._timings, self._steps_since_asked = {}, 0
+        test_id = self._record.order.directives.test_id + 1
+        self._record.direct(test_id=test_id, test=test)
+        return test_id
+
+    def _report(self, episodes: list[Episode], step: int) -> None:
+        for episode in episodes:
+            self._journal.event(
+                "slowdown_ended" if episode.ended else "slowdown_detected",
+                describe(episode) if episode.ended else f"{describe(episode)} {advise(episode)}",
+                "info" if episode.ended else "warning",
+                step=step,
+                slots=[self._record.plan.slot_of(rank) for rank in episode.ranks],
+                **dataclasses.asdict(episode),
+            )
+        if not self.episodes:
+            self.advice = ""
+
+    def _propose(self, decision: Decision, step: Step) -> None:
+        if decision.action == "wait":
+            return self._journal.event(
+                "plan_deferred", decision.reason, step=step.step, reason=decision.reason
+            )
+        acts = self._job.settings.mitigate == "auto"
+        command = command_for(decision, step.plan)
+        self.advice = decision.reason if acts else f"{decision.reason} To apply it: {command}"
+        self._journal.event(
+            "plan_proposed",
+            self.advice,
+            step=step.step,
+            action=decision.action,
+            reason=decision.reason,
+            command=command,
+            nodes=decision.nodes,
+            current_ms=decision.current_ms,
+            predicted_ms=decision.predicted_ms,
+            **dataclasses.asdict(decision.plan),
+        )
+        if acts:
+            self._decision = decision
+            actions = {"rebalance": "rebalance", "replace": "drain", "requeue": "requeue"}
+            request = {
+                "action": actions.get(decision.action, "restart"),
+                "source": "planner",
+                "change": decision.plan,
+                "nodes": decision.nodes,
+                "reason": decision.reason,
+            }
+            self._submit(Request.model_validate(request))

@@ -1,0 +1,64 @@
+"""What node 0 does once training is over."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from pathlib import Path
+
+from failslow.bus.access import PASSWORD_VARIABLE
+from failslow.config.job import Job
+from failslow.control.state import Record
+from failslow.runlog.event_log import Journal
+
+
+class SuccessCommand:
+    """--on-success, whose output goes to on_success.log."""
+
+    def __init__(self, job: Job, journal: Journal) -> None:
+        assert job.settings.on_success
+        self._log = journal.folder / "on_success.log"
+        journal.event("on_success_started", f"Running --on-success; its output is in {self._log}")
+        self._start = journal.background.submit(lambda: self._spawn(job, journal.folder))
+
+    def _spawn(self, job: Job, folder: Path) -> subprocess.Popen[bytes]:
+        env = {name: value for name, value in os.environ.items() if name != PASSWORD_VARIABLE}
+        env |= {"FAILSLOW_RUN_LOGS": str(folder), "FAILSLOW_RUN_CHECKPOINTS": str(job.ckpt_dir)}
+        # Even a controller that takes over after a crash must not run it twice.
+        (folder / ".on_success_started").touch(exist_ok=False)
+        with self._log.open("ab") as output:
+            return subprocess.Popen(
+                job.settings.on_success or "",
+                shell=True,
+                env=env,
+                stdout=output,
+                stderr=output,
+                start_new_session=True,
+            )
+
+    def outcome(self) -> tuple[int, str] | None:
+        """The job's exit code and its reason; None while the command runs."""
+        if not self._start.done():
+            return None
+        if error := self._start.exception():
+            return 1, f"Training finished, but --on-success could not be started: {error}"
+        code = self._start.result().poll()
+        if code:
+            return 1, f"Training finished, but --on-success exited with {code}. See {self._log}"
+        return None if code is None else (0, "Training finished, and --on-success succeeded")
+
+    def cancel(self) -> None:
+        if self._start.done() and not self.outcome():
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._start.result().pid, signal.SIGTERM)
+
+
+def record_the_end(record: Record, journal: Journal) -> None:
+    order = record.order
+    if record.ending and record.ending.excluded_hosts and order.exit_code == record.ending.code:
+        hosts = "".join(f"{host}\n" for host in dict.fromkeys(record.ending.excluded_hosts))
+        journal.background.submit(lambda: (journal.folder / "exclude_nodes.txt").write_text(hosts))
+    # Each node prints the reason itself, as its last line.
+    journal.event(
+        "run_finished", order.exit_reason, None, step=record.step, exit_code=order.exit_code
+    )

@@ -1,1 +1,0 @@
-"""The log folder, and the logs and traces of other tools."""

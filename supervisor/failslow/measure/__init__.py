@@ -1,0 +1,1 @@
+"""What is measured in a step, and what follows directly from it."""

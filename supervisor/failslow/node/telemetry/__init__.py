@@ -1,0 +1,1 @@
+"""What this node measures, gathered into one summary for each step."""

@@ -1,0 +1,336 @@
+"""One generation's workers on this node, from their start until their last descendant is gone."""
+
+import contextlib
+import functools
+import os
+import shutil
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+
+from failslow.node import guardian
+from failslow.node.loop import Loop
+from failslow.node.telemetry.sensors import Sensors
+from failslow.node.telemetry.summaries import Telemetry
+from failslow.node.workers import environment
+from failslow.node.workers.failures import describe_exit
+from failslow.node.workers.output import OutputPipe
+from failslow.node.workers.standby_pool import Pool
+from failslow.node.workers.worker_connection import RankLine, is_own_user
+from failslow.protocol.orders import (
+    Diagnosis,
+    Failure,
+    Notice,
+    Report,
+    Stopped,
+    Timings,
+    WorkerInfo,
+    Workers,
+)
+from failslow.protocol.worker_messages import (
+    ASSIGNMENT_VARIABLE,
+    STACK_SIGNAL,
+    Assignment,
+    Command,
+    Hello,
+    StepReport,
+    WorkerReport,
+    handover_mark,
+)
+
+_STACK_DUMP_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the generations on a node have in common."""
+
+    loop: Loop
+    env: dict[str, str]
+    pool: Pool | None
+    sensors: Sensors
+    sink: Callable[[bytes], None]
+    send: Callable[[Report], None]
+
+
+class Crew:
+    def __init__(self, site: Site, assignment: Assignment, node: int) -> None:
+        self._site, self._assignment, self._node = site, assignment, node
+        job, launch = assignment.job, assignment.launch
+        self.generation = launch.generation
+        self.alive = True
+        self.changed = True
+        """There is news that should not wait for the next heartbeat."""
+        self._folder = assignment.memory_folder / f"generation-{self.generation}"
+        self._log = f"{socket.gethostname()}:{assignment.log_folder}/megatron_output_{node}.log"
+        first_slot = node * job.nproc_per_node
+        self._ranks = [launch.plan.rank_in(first_slot + i) for i in range(job.nproc_per_node)]
+        self._children: dict[int, int | None] = {}
+        self._outputs: list[OutputPipe] = []
+        self._lines: list[RankLine] = []
+        self._failures: list[Failure] = []
+        self._exits: list[Failure] = []
+        self._positions: tuple[tuple[int, ...], ...] | None = None
+        self._started = self._clearing = self._signalled = self._suspended = False
+        self._clean_exits = True
+        self._reports = self._calls = self._activity_at_beat = 0
+        self._diagnosis: tuple[float, Diagnosis] | None = None
+        self._rings = self._folder / "rings"
+        probed = self._rings if job.settings.probe and job.layout.world_size > 1 else None
+        self.telemetry = Telemetry(
+            node, self.generation, self._ranks, probed, site.sensors, site.send
+        )
+        self._listener = socket.socket(socket.AF_UNIX)
+        self._listener.bind("\0" + assignment.socket)
+        self._listener.listen(socket.SOMAXCONN)
+        site.loop.watch(self._listener, self._accept)
+
+    @property
+    def stepped(self) -> bool:
+        return any(line.stepped for line in self._lines)
+
+    @property
+    def started(self) -> bool:
+        return self._started
+
+    def tend(self, command: Command, stop_signal: int) -> None:
+        """Call after every turn of the loop."""
+        if not self.alive:
+            return
+        if not self._started and not self._clearing:
+            self._start_when_warm()
+        for line in self._lines:
+            line.command(command)
+        if command.stop and self._started and not self._signalled and not self._can_be_asked():
+            # The rank's own process only: its data loaders must live for it to save.
+            self._signalled = True
+            # A launcher would die of SIGUSR1, and would give its ranks only 30 s after SIGTERM.
+            ranks = self._pids()
+            for pid in ranks.values() if len(ranks) == len(self._ranks) else self._children:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(pid, stop_signal or signal.SIGTERM)
+        if self._clearing or (self._started and not self._children):
+            self._clearing = True
+            if not guardian.kill_descendants(spared=self._site.loop.services):
+                self._end()
+
+    def clear(self) -> None:
+        """Kill whatever is left. Deaths from now on are not failures."""
+        self._clearing = True
+
+    def beat(self) -> None:
+        """Call once a heartbeat."""
+        if self.alive:
+            hookless = self._assignment.job.kind == "script" or not self._resumes()
+            # The micro-batches of a long first step would be taken for steps.
+            promised = any(line.reports_steps for line in self._lines)
+            calls = self.telemetry.poll(infer_steps=hookless and not promised)
+            self._calls = calls if hookless else 0
+            idle = self._activity_at_beat == self._reports + self._calls
+            self._activity_at_beat = self._reports + self._calls
+            self._suspended = idle and bool(self._suspended_ranks())
+            stands_still = idle and self._ends_silently()
+            self._positions = self.telemetry.positions() if stands_still or self._exits else None
+
+    def diagnose(self) -> None:
+        """Note where each rank stands, and have it write its Python stacks to the log."""
+        if self._diagnosis or not self.alive:
+            return
+        frozen = self._suspended_ranks()
+        found = Diagnosis(frozen=tuple(frozen), positions=self.telemetry.positions())
+        self._diagnosis = (time.monotonic() + _STACK_DUMP_SECONDS, found)
+        for line in self._lines:
+            if line.open and line.pid > 0:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(line.pid, STACK_SIGNAL)
+                    os.kill(line.pid, signal.SIGCONT)
+
+    def status(self) -> Workers:
+        ready = [line.ready for line in self._lines if line.ready]
+        phases = {line.phase for line in self._lines} or {"startup"}
+        layers = {line.rank: line.ready.layers for line in self._lines if line.ready}
+        dumped = self._diagnosis and time.monotonic() >= self._diagnosis[0]
+        return Workers(
+            generation=self.generation,
+            alive=self.alive,
+            ranks=tuple(
+                WorkerInfo(rank=rank, pid=pid, layers=layers.get(rank, ()))
+                for rank, pid in sorted(self._pids().items())
+            ),
+            facts=ready[0].facts if len(ready) == len(self._ranks) else None,
+            phase=min(phases - {"step"}, default="step"),
+            activity=self._reports + self._calls,
+            suspended=self._suspended,
+            state_bytes=sum(each.state_bytes for each in ready),
+            stopped=self._stopped(),
+            secured=next(
+                (s for line in self._lines if (s := line.stopped) and s.state != "nothing"), None
+            ),
+            handed_over=self._handed_over(),
+            diverged=tuple(line.diverged for line in self._lines if line.diverged),
+            exited=tuple(self._exits),
+            positions=self._positions,
+            failures=tuple(self._failures[:3]),
+            diagnosis=self._diagnosis[1] if self._diagnosis and dumped else None,
+        )
+
+    def _pids(self) -> dict[int, int]:
+        spawned = {rank: pid for pid, rank in self._children.items() if rank is not None}
+        return spawned | {line.rank: line.pid for line in self._lines if line.open and line.pid > 0}
+
+    def _suspended_ranks(self) -> list[int]:
+        ranks = []
+        for rank, pid in self._pids().items():
+            with contextlib.suppress(psutil.Error):
+                if psutil.Process(pid).status() == psutil.STATUS_STOPPED:
+                    ranks.append(rank)
+        return ranks
+
+    def _resumes(self) -> bool:
+        """Megatron is taken to be hooked until it says otherwise."""
+        said = [line.ready.facts.resumes for line in self._lines if line.ready]
+        return all(said) if said else self._assignment.job.kind != "script"
+
+    def _can_be_asked(self) -> bool:
+        said = ["stop" not in line.ready.facts.refusals for line in self._lines if line.ready]
+        return all(said) if said else self._assignment.job.kind != "script"
+
+    def _ends_silently(self) -> bool:
+        """Whether only its exit code tells how the script ended. Hooks would have said so."""
+        return not self._resumes() and not self._can_be_asked()
+
+    def _script_finished(self) -> bool:
+        """What a script does after its training loop, such as an export, can still fail."""
+        finished = any(line.stopped and line.stopped.finished for line in self._lines)
+        return finished and not self._assignment.job.trainer
+
+    def _stopped(self) -> Stopped | None:
+        said = [line.stopped for line in self._lines if line.stopped]
+        if len(said) == len(self._ranks):
+            return None if self._failures and self._script_finished() else said[0]
+        if self._started and not self._children and not self._failures and self._ends_silently():
+            if self._signalled and not self._clean_exits:
+                return Stopped(problem="the script did not exit cleanly when it was signalled")
+            if self._clean_exits:
+                return Stopped(finished=not self._signalled)
+        return None
+
+    def _handed_over(self) -> int | None:
+        """From the folder itself, as a rank may die or hang before it can say so."""
+        folder = self._assignment.handover_folder(self.generation)
+        try:
+            (step,) = {int(handover_mark(folder, rank).read_text()) for rank in self._ranks}
+        except (OSError, ValueError):
+            return None
+        return step
+
+    def _start_when_warm(self) -> None:
+        pool = self._site.pool
+        if pool and pool.failure:
+            (code, lines), pool.failure = pool.failure, None
+            self._fail(describe_exit(None, code, lines, self._log))
+        elif not pool or pool.warm:
+            try:
+                self._start()
+            except OSError as error:
+                summary = f"the workers could not be started: {error}"
+                self._fail(Failure(rank=None, time=time.time(), summary=summary, log=self._log))
+            self.changed = True
+        else:
+            return
+        self._started = True
+
+    def _start(self) -> None:
+        site, job, launch = self._site, self._assignment.job, self._assignment.launch
+        self._rings.mkdir(parents=True)
+        path = self._folder / "assignment.json"
+        path.write_text(self._assignment.model_dump_json())
+        defaults = environment.generation_variables(launch, self._assignment.log_folder)
+        common = {name: value for name, value in defaults.items() if name not in site.env}
+        common[ASSIGNMENT_VARIABLE] = str(path)
+        if job.settings.probe:
+            common["NCCLPROBE_RING_DIR"] = str(self._rings)
+        direct = job.settings.launcher == "direct"
+        for local_rank in range(job.nproc_per_node if direct else 1):
+            rank = self._ranks[local_rank] if direct else None
+            own = environment.rank_variables(job, launch, self._node, local_rank) if direct else {}
+            tag = f"rank {rank}" if direct else job.settings.launcher
+            output = OutputPipe(site.loop, tag, site.sink)
+            self._outputs.append(output)
+            try:
+                pid = self._start_child(common | own, output.writer)
+            finally:
+                os.close(output.writer)
+            self._children[pid] = rank
+            site.loop.on_exit(pid, functools.partial(self._exited, pid, output))
+
+    def _start_child(self, variables: dict[str, str], output: int) -> int:
+        site, assignment = self._site, self._assignment
+        if site.pool:
+            return site.pool.start_worker(variables, output)
+        command = environment.script_command(assignment.job, assignment.launch, self._node)
+        return site.loop.spawn(
+            command, lambda _: None, site.env | variables, stdout=output, stderr=output
+        )
+
+    def _accept(self) -> None:
+        connection, _ = self._listener.accept()
+        if is_own_user(connection):
+            self._lines.append(RankLine(self._site.loop, connection, self._heard))
+            self._lines[-1].read()
+        else:
+            connection.close()
+
+    def _heard(self, line: RankLine, report: WorkerReport) -> None:
+        self._reports += not isinstance(report, Hello)
+        if isinstance(report, StepReport):
+            self.telemetry.add(line.rank, report)
+        elif isinstance(report, Timings | Notice):
+            self._site.send(report)
+        else:
+            self.changed = True
+
+    def _exited(self, pid: int, output: OutputPipe, code: int) -> None:
+        rank = self._children.pop(pid)
+        for line in self._lines:
+            line.catch_up()
+        own = [line for line in self._lines if rank in (None, line.rank)]
+        self._clean_exits &= code == 0
+        self.changed = True
+        said_stopped = own and all(line.stopped for line in own)
+        said_stopped = said_stopped and not (code and self._script_finished())
+        expected = self._signalled or (code == 0 and self._ends_silently())
+        if not (said_stopped or expected or (self._clearing and code == -signal.SIGKILL)):
+            crashed = min((line for line in own if line.crash), key=_crash_time, default=None)
+            rank, crash = (crashed.rank, crashed.crash) if crashed else (rank, None)
+            rank = None if crash and crash.cause == "storage" else rank
+            self._fail(describe_exit(rank, code, output.tail(), self._log, crash))
+        elif rank is not None and not (code or said_stopped or self._signalled or self._clearing):
+            summary = "exited with status 0 while its peers went on"
+            self._exits.append(Failure(rank=rank, time=time.time(), summary=summary, log=self._log))
+            self._positions = self.telemetry.positions()
+
+    def _fail(self, failure: Failure) -> None:
+        self._failures.append(failure)
+        self._failures.sort(key=lambda each: (each.cause == "echo", each.time))
+        self.changed = True
+
+    def _end(self) -> None:
+        for line in self._lines:
+            line.catch_up()
+            line.close()
+        for output in self._outputs:
+            output.close()
+        self._site.loop.unwatch(self._listener)
+        self._listener.close()
+        self.telemetry.close(clean=self._clean_exits and not (self._failures or self._children))
+        shutil.rmtree(self._folder, ignore_errors=True)
+        self.alive, self._suspended, self.changed = False, False, True
+
+
+def _crash_time(line: RankLine) -> float:
+    return line.crash.time if line.crash else 0.0

@@ -1,0 +1,1 @@
+"""What the controller, the agents and the workers say to each other."""

@@ -1,0 +1,110 @@
+"""The messages between an agent and its workers, one JSON line each over a local socket."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from failslow.config.job import Job
+from failslow.protocol.orders import (
+    Directives,
+    Diverged,
+    Facts,
+    Launch,
+    Message,
+    Notice,
+    Phase,
+    Stop,
+    Stopped,
+    Timings,
+)
+
+ASSIGNMENT_VARIABLE = "FAILSLOW_ASSIGNMENT"
+STACK_SIGNAL = 40
+"""A real-time signal that trainers leave alone. A worker answers it with its Python stacks."""
+
+
+class Assignment(Message):
+    """A generation's workers read this from the file that ASSIGNMENT_VARIABLE names."""
+
+    job: Job
+    launch: Launch
+    directives: Directives = Directives()
+    stop: Stop = Stop.NO
+    socket: str = ""
+    """The agent's abstract socket. Empty when there is no agent."""
+    log_folder: Path
+    memory_folder: Path
+
+    def handover_folder(self, generation: int) -> Path:
+        return handover_folder(self.memory_folder, generation)
+
+    def place_on_node(self, rank: int) -> int:
+        """Unlike LOCAL_RANK, it differs between ranks that share a GPU."""
+        return self.launch.plan.slot_of(rank) % self.job.nproc_per_node
+
+
+def handover_folder(memory_folder: Path, generation: int) -> Path:
+    return memory_folder / f"state-{generation}"
+
+
+def handover_mark(folder: Path, rank: int) -> Path:
+    """A rank writes its step here once the rest of its state is in the folder."""
+    return folder / f"{rank}.step"
+
+
+class Command(Message):
+    stop: Stop
+    directives: Directives
+    new_split: bool = False
+
+
+class Hello(Message):
+    kind: Literal["hello"] = "hello"
+    rank: int
+    pid: int
+    reports_steps: bool = False
+    """Said in a second hello, by a script whose steps need not be inferred from its calls."""
+
+
+class Ready(Message):
+    kind: Literal["ready"] = "ready"
+    facts: Facts
+    layers: tuple[int, ...] = ()
+    state_bytes: int = 0
+
+
+class PhaseChange(Message):
+    kind: Literal["phase"] = "phase"
+    phase: Phase
+
+
+class StepReport(Message):
+    kind: Literal["step"] = "step"
+    step: int
+    time_ms: float
+    ended_at: float
+    ended_ns: int
+    """The same moment on the monotonic clock, which the probe's records use."""
+    routine: bool = True
+    loss: float | None = None
+    batch_size: int | None = None
+    tokens: int | None = None
+    applied: int = 0
+    measured: dict[str, float] = Field(default_factory=dict)
+    """By column of RANK_ROW."""
+
+
+class Crash(Message):
+    kind: Literal["crash"] = "crash"
+    time: float
+    summary: str
+    cause: Literal["error", "memory", "input", "state", "storage"]
+
+
+WorkerReport = (
+    Hello | Ready | PhaseChange | StepReport | Stopped | Diverged | Crash | Timings | Notice
+)
+WORKER_REPORTS: TypeAdapter[WorkerReport] = TypeAdapter(
+    Annotated[WorkerReport, Field(discriminator="kind")]
+)

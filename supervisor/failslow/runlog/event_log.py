@@ -1,0 +1,94 @@
+"""Tell the job's story: in events.jsonl and steps.jsonl, and on the console."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import structlog
+
+from failslow.control.steps import FinishedStep
+from failslow.runlog.folder import amend, timestamp
+from failslow.runlog.writer import BackgroundWriter
+from failslow.system.background import Background
+from failslow.topology.layout import Plan
+
+log = structlog.get_logger()
+
+Entry = dict[str, Any]
+
+_STALL_SECONDS = 5
+
+
+def _line(entry: Entry) -> bytes:
+    text = json.dumps(entry)
+    # JSON has no NaN, and a strict reader would refuse the whole line.
+    if "NaN" in text or "Infinity" in text:
+        text = json.dumps(json.loads(text, parse_constant=lambda _: None))
+    return text.encode() + b"\n"
+
+
+class Journal:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._events = BackgroundWriter(folder / "events.jsonl")
+        self._steps = BackgroundWriter(folder / "steps.jsonl")
+        self._steps_under: tuple[int, Plan] | None = None
+        self._warned_of_loss = self._stalled = False
+        self.background = Background("logs")
+        """For any other work on the log disk."""
+        self.event_listeners: list[Callable[[Entry], None]] = []
+        self.step_listeners: list[Callable[[Entry], None]] = []
+
+    def event(self, event: str, message: str, level: str | None = "info", /, **fields: Any) -> None:
+        """`level` None keeps the message off the console."""
+        entry = fields | {"event": event, "timestamp": timestamp(time.time()), "message": message}
+        self._events.write(_line(entry))
+        if level:
+            getattr(log, level)(message)
+        for listener in self.event_listeners:
+            listener(entry)
+
+    def amend(self, facts: Entry) -> None:
+        """Add to run.json."""
+        self.background.submit(lambda: amend(self.folder, facts))
+
+    def watch_disk(self) -> None:
+        blocked = max(self._events.blocked_seconds, self._steps.blocked_seconds) > _STALL_SECONDS
+        if blocked and not self._stalled:
+            message = (
+                f"{self.folder} does not answer. Training goes on, and its logs wait in memory"
+            )
+            self.event("logs_stalled", message, "warning")
+        self._stalled = blocked
+
+    def step(self, finished: FinishedStep) -> None:
+        step = finished.measured
+        entry: Entry = {
+            "step": step.step,
+            "loss": finished.loss,
+            "time_ms": round(step.time_ms, 3),
+            "generation": step.generation,
+            "timestamp": timestamp(finished.ended_at),
+            "routine": step.routine,
+            "batch_size": step.batch_size,
+            "tokens": finished.tokens,
+        }
+        if self._steps_under != (step.generation, step.plan):
+            self._steps_under = (step.generation, step.plan)
+            entry["plan"] = dataclasses.asdict(step.plan)
+        self._steps.write(_line(entry))
+        if self._steps.lost_bytes and not self._warned_of_loss:
+            self._warned_of_loss = True
+            log.warning(
+                f"{self.folder} takes no more, so its logs will have gaps. Training goes on"
+            )
+        for listener in self.step_listeners:
+            listener(entry)
+
+    def close(self) -> None:
+        self._events.close()
+        self._steps.close()
+        self.background.flush(_STALL_SECONDS)

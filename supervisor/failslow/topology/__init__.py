@@ -1,0 +1,1 @@
+"""How ranks are arranged, how work is split among them, and which device runs each."""

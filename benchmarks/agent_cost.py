@@ -14,7 +14,7 @@ from benchmarks.common import PACED, Targets, median_ms, running
 from failslow.control.requests import Request
 
 RESTARTS, SECONDS = 100, 20
-MOST_MEGABYTES, MOST_CORE_SHARE, MOST_GROWTH = 80, 0.01, 1.05
+MAX_MEGABYTES, MAX_CORE_SHARE, MAX_GROWTH = 80, 0.01, 1.05
 
 
 def cpu_seconds(process):
@@ -47,9 +47,20 @@ def peak_under_flood():
 
 def main():
     flooded = peak_under_flood()
-    layout = ("--tp", 2, "--pp", 2, "--nproc-per-node", 8, "--layers", 2, "--global-batch-size", 4)
+    topology = (
+        "--tp",
+        2,
+        "--pp",
+        2,
+        "--nproc-per-node",
+        8,
+        "--layers",
+        2,
+        "--global-batch-size",
+        4,
+    )
     with (
-        running(*PACED, *layout, "--pace-ms", 100, "--mitigate", "off") as job,
+        running(*PACED, *topology, "--pace-ms", 100, "--mitigate", "off") as job,
         Targets() as targets,
     ):
         job.wait_running()
@@ -63,13 +74,13 @@ def main():
             ("at first", before),
             (f"after {RESTARTS} restarts", after),
         ):
-            met = megabytes <= MOST_MEGABYTES and share <= MOST_CORE_SHARE
+            met = megabytes <= MAX_MEGABYTES and share <= MAX_CORE_SHARE
             words = f"{when}: {megabytes:.1f} MB, {share:.2%} of a core, {files} open files"
-            targets.check(met, f"{words} (at most {MOST_MEGABYTES} MB and {MOST_CORE_SHARE:.0%})")
+            targets.check(met, f"{words} (at most {MAX_MEGABYTES} MB and {MAX_CORE_SHARE:.0%})")
         words = f"the agent's peak under a flood of output: {flooded:.1f} MB"
-        targets.check(flooded <= MOST_MEGABYTES, f"{words} (at most {MOST_MEGABYTES})")
-        flat = after[0] <= MOST_GROWTH * before[0] and after[2] <= before[2]
-        targets.check(flat, f"memory grew {after[0] / before[0]:.3f} times (at most {MOST_GROWTH})")
+        targets.check(flooded <= MAX_MEGABYTES, f"{words} (at most {MAX_MEGABYTES})")
+        flat = after[0] <= MAX_GROWTH * before[0] and after[2] <= before[2]
+        targets.check(flat, f"memory grew {after[0] / before[0]:.3f} times (at most {MAX_GROWTH})")
 
 
 if __name__ == "__main__":

@@ -17,8 +17,8 @@ from pathlib import Path
 
 COMMAND = [str(Path(sys.executable).with_name("failslow")), "analyze", "--json", "-"]
 SMALL, LARGE = 10**8, 10**9
-MOST_MEGABYTES = 200
-MOST_COST_RATIO = 1.5
+MAX_MEGABYTES = 200
+MAX_COST_RATIO = 1.5
 MARK = b"elapsed time per iteration"
 LINE = (
     " [2026-01-01 00:00:00] iteration {0:8d}/99999999 | consumed samples: {1:12d} | elapsed time "
@@ -68,9 +68,9 @@ def main():
         for size in (SMALL, LARGE)
     )
     ratio = large_cost / small_cost
-    print(f"peak memory at 1 GB: {megabytes:.0f} MB (target: under {MOST_MEGABYTES})")
-    print(f"time per byte, 1 GB over 0.1 GB: {ratio:.2f} (target: at most {MOST_COST_RATIO})")
-    return int(megabytes >= MOST_MEGABYTES or ratio > MOST_COST_RATIO)
+    print(f"peak memory at 1 GB: {megabytes:.0f} MB (target: under {MAX_MEGABYTES})")
+    print(f"time per byte, 1 GB over 0.1 GB: {ratio:.2f} (target: at most {MAX_COST_RATIO})")
+    return int(megabytes >= MAX_MEGABYTES or ratio > MAX_COST_RATIO)
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ JOBS = {
     "PP 2": (("--pp", 2, "--layers", 12, "--global-batch-size", 48), 1.15),
     "DP 2": (("--pp", 1, "--layers", 8, "--global-batch-size", 72), 1.3),
 }
-SLOW_RANK, HEALTHY_STEPS, MOST_DELAY, MOST_STEPS_BACK = 1, 20, 10, 150
+SLOW_RANK, HEALTHY_STEPS, MAX_DELAY, MAX_STEPS_BACK = 1, 20, 10, 150
 # A shared host's cores change speed for tens of steps at a time, so the window is longer than that.
 FAULT_STEPS, SETTLED_STEPS = 100, 80
 CORES = sorted(os.sched_getaffinity(0))[:2]
@@ -66,7 +66,7 @@ def run(name, mode, targets, reference):
         with busy_loop():
             settled = job.wait_running(step=healthy["step"] + FAULT_STEPS)
         steps = [step for step in job.steps() if step["step"] <= settled["step"]]
-        while (status := job.advance(1))["step"] < settled["step"] + MOST_STEPS_BACK:
+        while (status := job.advance(1))["step"] < settled["step"] + MAX_STEPS_BACK:
             if not status["episodes"] and plan_of(status) == plan_of(healthy):
                 break
         job.stop()
@@ -77,11 +77,9 @@ def run(name, mode, targets, reference):
         ]
         delay = named[0]["step"] - healthy["step"] if named else None
         ends = [event for event in job.events("slowdown_ended") if event["ranks"] == [SLOW_RANK]]
-        met = bool(
-            named and 0 < delay <= MOST_DELAY and ends and ends[-1]["step"] > settled["step"]
-        )
+        met = bool(named and 0 < delay <= MAX_DELAY and ends and ends[-1]["step"] > settled["step"])
         words = f"{name}, {mode}: named after {delay} steps (at most "
-        words += f"{MOST_DELAY}), {len(ends)} end(s) reported"
+        words += f"{MAX_DELAY}), {len(ends)} end(s) reported"
         targets.check(met, f"{words}; healthy {median_ms(steps[: HEALTHY_STEPS - 1]):.0f} ms")
         if mode == "auto":
             words = f"{name}: from {plan_of(settled)} to {plan_of(status)} in "

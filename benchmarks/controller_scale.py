@@ -18,7 +18,7 @@ from failslow.bus import keys
 from failslow.bus.access import connect
 from failslow.bus.server import RedisServer, find_redis
 from failslow.config.job import resolve
-from failslow.control.state import ControllerStart, begin_record, bundled_facts
+from failslow.control.state import ControllerStart, begin_record, bundled_info
 from failslow.control.status import Status
 from failslow.measure.step import TRAFFIC_ROW, Clock, rank_rows
 from failslow.protocol.orders import (
@@ -34,27 +34,28 @@ from tests.harness import free_port, read_lines, wait_until
 NODES, RANKS_PER_NODE, STEPS, WARM_STEPS = 1280, 8, 150, 60
 SLOW_RANK, SLOW_STEPS = 4321, range(80, 110)
 BURSTS = 8
-MOST_CORE_SHARE, MOST_LAG, MOST_GROWTH = 0.5, 2, 1.1
+MAX_CORE_SHARE, MAX_LAG, MAX_GROWTH = 0.5, 2, 1.1
 
 
 class Cluster:
     def __init__(self, job):
-        self._job, self._layout = job, job.layout
+        self._job, self._topology = job, job.topology
         self._random = np.random.default_rng(1)
-        ranks = np.arange(self._layout.world_size)
+        ranks = np.arange(self._topology.world_size)
         stage, replica, shard = (
-            f(ranks) for f in (job.layout.stage_of, job.layout.replica_of, job.layout.shard_of)
+            f(ranks)
+            for f in (job.topology.stage_of, job.topology.replica_of, job.topology.shard_of)
         )
         # For each axis: a communicator's id, the rank's place in it, and its size.
         self._groups = [
-            (ranks // job.layout.tp + 100_000, shard, job.layout.tp),
-            (stage * job.layout.tp + shard + 200_000, replica, job.layout.dp),
-            (replica * job.layout.tp + shard + 300_000, stage, job.layout.pp),
+            (ranks // job.topology.tp + 100_000, shard, job.topology.tp),
+            (stage * job.topology.tp + shard + 200_000, replica, job.topology.dp),
+            (replica * job.topology.tp + shard + 300_000, stage, job.topology.pp),
         ]
         traffic = np.zeros((len(ranks), 4), TRAFFIC_ROW)
         for column, (axis, hop) in enumerate(((0, None), (1, None), (2, 1), (2, -1))):
             traffic["communicator"][:, column] = self._groups[axis][0]
-            traffic["peer"][:, column] = -1 if hop is None else (stage + hop) % job.layout.pp
+            traffic["peer"][:, column] = -1 if hop is None else (stage + hop) % job.topology.pp
         traffic["rank"], traffic["clock"] = ranks[:, None], Clock.ENQUEUE
         traffic["calls"], traffic["bytes"], traffic["total_ms"], traffic["quickest_ms"] = (
             64,
@@ -77,7 +78,7 @@ class Cluster:
                 generation=order.launch.generation,
                 alive=True,
                 ranks=infos,
-                facts=bundled_facts(self._job),
+                trainer_info=bundled_info(self._job),
                 phase="step",
                 activity=step,
             )
@@ -99,7 +100,7 @@ class Cluster:
         return Memberships(generation=1, rows=tuple(rows))
 
     def summaries(self, step):
-        rows = rank_rows(self._layout.world_size)
+        rows = rank_rows(self._topology.world_size)
         rows["compute_ms"] = rows["layer_ms"] = self._random.normal(600, 6, len(rows))
         time_ms = self._random.normal(1000, 5)
         if step in SLOW_STEPS:
@@ -191,14 +192,14 @@ def main():
         )
         lag = max(lags[WARM_STEPS:])
         targets.check(
-            rate > 0.98 and lag <= MOST_LAG, f"{rate:.2f} steps a second, at most {lag} behind"
+            rate > 0.98 and lag <= MAX_LAG, f"{rate:.2f} steps a second, at most {lag} behind"
         )
         targets.check(
-            share <= MOST_CORE_SHARE, f"{share:.1%} of a core (at most {MOST_CORE_SHARE:.0%})"
+            share <= MAX_CORE_SHARE, f"{share:.1%} of a core (at most {MAX_CORE_SHARE:.0%})"
         )
         first, last = megabytes[WARM_STEPS], megabytes[-1]
         words = f"{first:.0f} MB at step {WARM_STEPS} and {last:.0f} MB at step {STEPS}"
-        targets.check(last <= MOST_GROWTH * first, f"{words} (at most {MOST_GROWTH} times)")
+        targets.check(last <= MAX_GROWTH * first, f"{words} (at most {MAX_GROWTH} times)")
 
 
 if __name__ == "__main__":

@@ -8,37 +8,37 @@ import random
 import statistics
 
 from benchmarks.common import LAYOUTS, PACED, Targets, four_ranks, inject, median_ms, running
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 SEVERITIES = (1.2, 1.2, 1.5, 2, 3)
 LINK_SHARE = 0.3
-HEALTHY_STEPS, STEPS_BETWEEN, MOST_STEPS = 20, 6, 40
+HEALTHY_STEPS, STEPS_BETWEEN, MAX_STEPS = 20, 6, 40
 LAYERS, MICRO_BATCHES, HIDDEN, SEQUENCE, VOCABULARY = 4, 4, 32, 8, 256
-LEAST_RIGHT = 0.99
+MIN_RIGHT = 0.99
 
 
-def links(layout, layers=LAYERS, micro_batches=MICRO_BATCHES):
+def links(topology, layers=LAYERS, micro_batches=MICRO_BATCHES):
     """The pairs of ranks that exchange data, each with roughly its bytes in a step."""
-    activations = SEQUENCE * HIDDEN * 4 * micro_batches // layout.dp
+    activations = SEQUENCE * HIDDEN * 4 * micro_batches // topology.dp
     found = {}
-    for rank in range(layout.world_size):
+    for rank in range(topology.world_size):
         stage, replica, shard = (
-            layout.stage_of(rank),
-            layout.replica_of(rank),
-            layout.shard_of(rank),
+            topology.stage_of(rank),
+            topology.replica_of(rank),
+            topology.shard_of(rank),
         )
-        weights = 12 * HIDDEN**2 * layers // layout.pp + VOCABULARY * HIDDEN
+        weights = 12 * HIDDEN**2 * layers // topology.pp + VOCABULARY * HIDDEN
         hops = {
-            layout.rank_at(stage, replica, (shard + 1) % layout.tp): activations
+            topology.rank_at(stage, replica, (shard + 1) % topology.tp): activations
             * 4
             * layers
-            // layout.pp,
-            layout.rank_at(stage, (replica + 1) % layout.dp, shard): 4 * weights,
+            // topology.pp,
+            topology.rank_at(stage, (replica + 1) % topology.dp, shard): 4 * weights,
         }
-        if stage + 1 < layout.pp:
+        if stage + 1 < topology.pp:
             # At two stages, the tied embedding's gradient takes the same way.
-            embedding = 4 * VOCABULARY * HIDDEN // layout.tp if layout.pp == 2 else 0
-            hops[layout.rank_at(stage + 1, replica, shard)] = 2 * activations + embedding
+            embedding = 4 * VOCABULARY * HIDDEN // topology.tp if topology.pp == 2 else 0
+            hops[topology.rank_at(stage + 1, replica, shard)] = 2 * activations + embedding
         found |= {tuple(sorted((rank, peer))): size for peer, size in hops.items() if peer != rank}
     return found
 
@@ -58,11 +58,11 @@ def drill(job, cause, ranks, **how):
 
     while (
         not any(name[:2] == (cause, ranks) for name in named())
-        and job.advance(1)["step"] < began + MOST_STEPS
+        and job.advance(1)["step"] < began + MAX_STEPS
     ):
         pass
     ended = inject(job)
-    while (status := job.advance(1))["episodes"] and status["step"] < ended + MOST_STEPS:
+    while (status := job.advance(1))["episodes"] and status["step"] < ended + MAX_STEPS:
         pass
     job.advance(STEPS_BETWEEN)
     names = {name[:2] for name in named()} - {("unknown", ())}
@@ -71,7 +71,7 @@ def drill(job, cause, ranks, **how):
 
 def run_layout(name, count, random_source):
     tp, pp = LAYOUTS[name]
-    layout = Layout(tp, pp, 4 // (tp * pp))
+    topology = Topology(tp, pp, 4 // (tp * pp))
     pace_ms = {"PP 4": 10, "DP 4": 15, "PP 2 x DP 2": 11, "TP 2 x PP 2": 8}[name]
     size = ("--layers", LAYERS, "--global-batch-size", MICRO_BATCHES, "--pace-ms", pace_ms)
     with running(*PACED, *four_ranks(name), *size, "--mitigate", "off") as job:
@@ -80,7 +80,7 @@ def run_layout(name, count, random_source):
         for _ in range(count):
             severity = random_source.choice(SEVERITIES)
             if random_source.random() < LINK_SHARE:
-                ranks, nbytes = random_source.choice(sorted(links(layout).items()))
+                ranks, nbytes = random_source.choice(sorted(links(topology).items()))
                 cause, how = "link", {"megabits": megabits_for(nbytes, (severity - 1) * healthy_ms)}
             else:
                 cause, ranks, how = "compute", (random_source.randrange(4),), {"factor": severity}
@@ -108,7 +108,7 @@ def main():
     with Targets() as targets:
         words = f"emulated: {len(delays)} of {len(results)} right, after a median "
         words += f"of {statistics.median(delays)} steps"
-        targets.check(len(delays) >= LEAST_RIGHT * len(results), f"{words} (at least 99%)")
+        targets.check(len(delays) >= MIN_RIGHT * len(results), f"{words} (at least 99%)")
 
 
 if __name__ == "__main__":

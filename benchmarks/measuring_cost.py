@@ -11,7 +11,7 @@ import numpy as np
 
 from benchmarks.common import ENDLESS, Targets, running
 
-STEPS, WARM_STEPS, MOST_MS = 400, 20, 3.0
+STEPS, WARM_STEPS, MAX_MS = 400, 20, 3.0
 NARROW = ("--hsize", 16, "--seq-length", 4, "--micro-batch-size", 1, "--global-batch-size", 8)
 # Two ranks, a core each. A rank of the first has all that one of the main job has.
 JOBS = {
@@ -40,7 +40,7 @@ def main():
         for name, arguments in JOBS.items():
             cost, error = cost_ms(arguments)
             words = f"{name}: {cost:.2f} ± {error:.2f} ms, {cost / 1000:.2%} of a one-second step"
-            targets.check(cost <= MOST_MS, f"{words} (at most 0.3%)")
+            targets.check(cost <= MAX_MS, f"{words} (at most 0.3%)")
 
 
 if __name__ == "__main__":

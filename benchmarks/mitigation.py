@@ -23,7 +23,7 @@ from benchmarks.common import (
 from benchmarks.drills import links, megabits_for
 from benchmarks.proportional import proportional_plan
 from failslow.control.requests import Request
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 from tests.harness import Reference
 
 FACTORS = (1.5, 2, 4)
@@ -35,7 +35,7 @@ SIZES = {
     "PP 2 x DP 2": (8, 8, 6),
     "TP 2 x PP 2": (8, 4, 7),
 }
-EPISODE_STEPS, SETTLED_STEPS, TRIAL_STEPS, CANDIDATES, MOST_STEPS_BACK = 45, 8, 5, 4, 120
+EPISODE_STEPS, SETTLED_STEPS, TRIAL_STEPS, CANDIDATES, MAX_STEPS_BACK = 45, 8, 5, 4, 120
 WITHIN, TOLERANCE = 0.05, 1e-4
 
 
@@ -44,9 +44,9 @@ def splits(total, parts):
         yield tuple(b - a for a, b in itertools.pairwise((0, *cuts, total)))
 
 
-def likely_best(layout, healthy, factor):
+def likely_best(topology, healthy, factor):
     """By the textbook time of a pipeline, which owes nothing to the planner."""
-    slow = (layout.stage_of(SLOW_RANK), layout.replica_of(SLOW_RANK))
+    slow = (topology.stage_of(SLOW_RANK), topology.replica_of(SLOW_RANK))
 
     def estimate(plan):
         times = []
@@ -58,7 +58,7 @@ def likely_best(layout, healthy, factor):
         return sorted(times, reverse=True)
 
     plans = itertools.product(
-        splits(sum(healthy.layers), layout.pp), splits(sum(healthy.micro_batches), layout.dp)
+        splits(sum(healthy.layers), topology.pp), splits(sum(healthy.micro_batches), topology.dp)
     )
     return sorted(itertools.starmap(Plan, plans), key=estimate)[:CANDIDATES]
 
@@ -85,7 +85,7 @@ def run_case(job, healthy, healthy_ms, fault, candidates, proportional):
     settled_ms = median_ms(episode[-SETTLED_STEPS:])
     episode_ms = mean_interval_ms(episode)
     ended = inject(job)
-    while (status := job.advance(1))["step"] < ended + MOST_STEPS_BACK:
+    while (status := job.advance(1))["step"] < ended + MAX_STEPS_BACK:
         if not status["episodes"] and (plan_of(status).layers, plan_of(status).micro_batches) == (
             healthy.layers,
             healthy.micro_batches,
@@ -116,17 +116,17 @@ def run_case(job, healthy, healthy_ms, fault, candidates, proportional):
     return times[best] / settled_ms, words
 
 
-def cases(name, layout, healthy, healthy_ms):
+def cases(name, topology, healthy, healthy_ms):
     for factor in FACTORS:
-        proportional = proportional_plan(layout, healthy, {SLOW_RANK: factor})
+        proportional = proportional_plan(topology, healthy, {SLOW_RANK: factor})
         yield (
             f"{factor}x",
             ((SLOW_RANK,), {"factor": factor}),
-            likely_best(layout, healthy, factor),
+            likely_best(topology, healthy, factor),
             proportional,
         )
     if name == "PP 2 x DP 2":
-        nbytes = links(layout, *SIZES[name][:2])[SLOW_LINK]
+        nbytes = links(topology, *SIZES[name][:2])[SLOW_LINK]
         # The slow pair of slots can be replicas, as now, or neighbouring stages, or neither.
         placed = [dataclasses.replace(healthy, placement=p) for p in ((0, 2, 1, 3), (0, 2, 3, 1))]
         yield (
@@ -139,12 +139,12 @@ def cases(name, layout, healthy, healthy_ms):
 
 def run_layout(name, labels, targets, reference):
     (tp, pp), (layers, micro_batches, pace_ms) = LAYOUTS[name], SIZES[name]
-    layout = Layout(tp, pp, 4 // (tp * pp))
+    topology = Topology(tp, pp, 4 // (tp * pp))
     model = (*PACED, *four_ranks(name), "--layers", layers, "--global-batch-size", micro_batches)
     with running(*model, "--pace-ms", pace_ms, "--mitigate", "auto") as job:
         healthy = plan_of(job.wait_running(step=20))
         healthy_ms = median_ms(job.steps())
-        for label, *case in cases(name, layout, healthy, healthy_ms):
+        for label, *case in cases(name, topology, healthy, healthy_ms):
             if labels and label not in labels:
                 continue
             ratio, words = run_case(job, healthy, healthy_ms, *case)

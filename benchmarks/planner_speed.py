@@ -11,14 +11,14 @@ import numpy as np
 from failslow.measure.step import Episode, Step, rank_rows
 from failslow.plan.estimator import Estimator
 from failslow.plan.model import slots_of
-from failslow.plan.policy import Options, Policy
+from failslow.plan.policy import AllowedActions, Policy
 from failslow.plan.search import best_plan
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 TARGET_MS = 100
 REPEATS = 7
-LAYOUT = Layout(tp=1, pp=16, dp=1024)
-OPTIONS = Options(True, True, True, False, False, None, startup_ms=1e9, restart_ms=1e9)
+LAYOUT = Topology(tp=1, pp=16, dp=1024)
+OPTIONS = AllowedActions(True, True, True, False, False, None, startup_ms=1e9, restart_ms=1e9)
 ONE_STAGE = range(5 * LAYOUT.dp, 6 * LAYOUT.dp)
 CASES: dict[str, tuple[int, dict[int, float]]] = {
     "one rank 2x slower, 32 micro-batches each": (32, {5000: 2.0}),

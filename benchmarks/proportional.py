@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 
 def proportional_split(total: int, speeds: Sequence[float]) -> tuple[int, ...]:
@@ -19,11 +19,11 @@ def proportional_split(total: int, speeds: Sequence[float]) -> tuple[int, ...]:
     return tuple(counts.tolist())
 
 
-def proportional_plan(layout: Layout, plan: Plan, slowdowns: Mapping[int, float]) -> Plan:
+def proportional_plan(topology: Topology, plan: Plan, slowdowns: Mapping[int, float]) -> Plan:
     """`slowdowns` maps ranks to factors. Micro-batches move if there are replicas, else layers."""
-    factors = np.array([slowdowns.get(rank, 1.0) for rank in range(layout.world_size)])
-    groups = factors.reshape(layout.pp, layout.dp, layout.tp).max(axis=2)
-    if layout.dp > 1:
+    factors = np.array([slowdowns.get(rank, 1.0) for rank in range(topology.world_size)])
+    groups = factors.reshape(topology.pp, topology.dp, topology.tp).max(axis=2)
+    if topology.dp > 1:
         counts = proportional_split(sum(plan.micro_batches), 1 / groups.max(axis=0))
         return replace(plan, micro_batches=counts)
     return replace(plan, layers=proportional_split(sum(plan.layers), 1 / groups[:, 0]))

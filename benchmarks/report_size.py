@@ -14,18 +14,18 @@ import sys
 import tempfile
 from pathlib import Path
 
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.report.runs import MadeUpRun, slow_spell
 
 STEPS = 100_000
-MOST_MEGABYTES = 5
-MOST_MEMORY_RATIO = 2
+MAX_MEGABYTES = 5
+MAX_MEMORY_RATIO = 2
 LONE_RANK = 777
 LINES = [f'  File "/opt/megatron/core/layers.py", line {n}, in <forward> ' * 3 for n in range(40)]
 
 
 def simulate(logdir, steps):
-    with MadeUpRun(logdir, Layout(8, 8, 16), 8, noise=0.02) as run:
+    with MadeUpRun(logdir, Topology(8, 8, 16), 8, noise=0.02) as run:
         run.start(120)
         for number in range(steps // 1000):
             run.steps(300, 1000)
@@ -65,10 +65,10 @@ def main():
         page, large = measure(kept or Path(temporary), STEPS)
     band = re.search(rf'aria-label="rank {LONE_RANK}">(.*?)</svg>', page.decode())
     visible = bool(band and re.search("heat-[34]", band[1]))
-    print(f"Page: {len(page) / 1e6:.2f} MB (target: under {MOST_MEGABYTES})")
-    print(f"Memory for 10 times the steps: {large / small:.2f}x (target: {MOST_MEMORY_RATIO}x)")
+    print(f"Page: {len(page) / 1e6:.2f} MB (target: under {MAX_MEGABYTES})")
+    print(f"Memory for 10 times the steps: {large / small:.2f}x (target: {MAX_MEMORY_RATIO}x)")
     print(f"The lone slow rank has a red band of its own: {visible} (target: True)")
-    met = len(page) < MOST_MEGABYTES * 1e6 and large / small <= MOST_MEMORY_RATIO and visible
+    met = len(page) < MAX_MEGABYTES * 1e6 and large / small <= MAX_MEMORY_RATIO and visible
     sys.exit(0 if met else 1)
 
 

@@ -14,7 +14,7 @@ from failslow.detect.hardware import GPU_TRANSFER_BYTES
 from failslow.measure.step import HardwareTest
 from failslow.protocol.orders import Timings
 from megatron_patches.emulation.drill import Drills
-from megatron_patches.runtime.step_vote import Ballot, exchange_device, on_any_rank, transfer
+from megatron_patches.runtime.step_vote import StepVote, exchange_device, on_any_rank, transfer
 
 Result = TypeVar("Result")
 
@@ -141,7 +141,7 @@ def _run_round(
     # All hear who is ready, so that no rank waits for a peer that has had to skip the round.
     ready = [False] * dist.get_world_size()
     ready[rank] = buffer is not None
-    if not Ballot(ready).read()[peer] or buffer is None:
+    if not StepVote(ready).read()[peer] or buffer is None:
         return []
     _connected.add(peer)
     transfer_ms = _time_round_trip(buffer, sizes, peer, leads=rank == first) / 2

@@ -9,7 +9,7 @@ import torch
 from megatron_patches.runtime.session import Session
 
 # fp16 skips a step that overflows, but a lower loss scale cannot cure the forward pass.
-_MOST_SKIPPED_BAD_LOSSES = 20
+_MAX_SKIPPED_BAD_LOSSES = 20
 
 
 def is_finite(tensor: torch.Tensor) -> bool:
@@ -52,7 +52,7 @@ class DivergenceGuard:
         """Returns the loss to report."""
         bad_loss = loss is not None and not math.isfinite(loss)
         self._skipped_bad_losses = self._skipped_bad_losses + 1 if bad_loss else 0
-        if skipped and self._skipped_bad_losses < _MOST_SKIPPED_BAD_LOSSES:
+        if skipped and self._skipped_bad_losses < _MAX_SKIPPED_BAD_LOSSES:
             return None if bad_loss else loss
         if bad_loss:
             self._session.diverged(step, "the loss is not finite", arose_here())

@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
-from failslow.protocol.orders import Directives, Diverged, Facts, Notice, Phase, Stop, Stopped
+from failslow.protocol.orders import Directives, Diverged, Notice, Phase, Stop, Stopped, TrainerInfo
 from failslow.protocol.worker_messages import PhaseChange, Ready, StepReport
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.emulation.drill import Drills
@@ -18,7 +18,7 @@ from megatron_patches.profiling.hardware_test import run_test
 from megatron_patches.profiling.stopwatch import Stopwatch
 from megatron_patches.profiling.trace import Trace
 from megatron_patches.runtime.channel import Channel
-from megatron_patches.runtime.step_vote import Ballot, on_any_rank, wait_until_all_are_through
+from megatron_patches.runtime.step_vote import StepVote, on_any_rank, wait_until_all_are_through
 
 # Long enough for a refusal to reach the controller, and for it to take its order back.
 _SECONDS_AFTER_A_DECLINE = 2
@@ -50,7 +50,7 @@ class Session:
         self._signalled = False
         self._applied = Directives(serial=-1, save_id=assignment.directives.save_id)
         self._offered = assignment.directives
-        self._ballot: Ballot | None = None
+        self._vote: StepVote | None = None
         self._routine = False
         self._step_began_ns = time.monotonic_ns()
         # Were a barrier the first collective, PyTorch would guess the GPU from the global rank.
@@ -61,9 +61,11 @@ class Session:
         for number in WORKER_STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
 
-    def ready(self, facts: Facts, layers: tuple[int, ...] = (), state_bytes: int = 0) -> None:
+    def ready(
+        self, trainer_info: TrainerInfo, layers: tuple[int, ...] = (), state_bytes: int = 0
+    ) -> None:
         """Set-up is over. Look at `stop` before the first step."""
-        self.channel.send(Ready(facts=facts, layers=layers, state_bytes=state_bytes))
+        self.channel.send(Ready(trainer_info=trainer_info, layers=layers, state_bytes=state_bytes))
         self._cast()
         self._agree()
         self._start_clock()
@@ -123,7 +125,7 @@ class Session:
         else:
             self._retry_seconds = 0
         self._next_save_at = time.monotonic() + wait
-        # The ballot under way was cast before this save.
+        # The vote under way was cast before this save.
         self._recast()
 
     def decline_stop(self, problem: str, step: int) -> None:
@@ -140,8 +142,8 @@ class Session:
         sys.stdout.flush()
         sys.stderr.flush()
         self.channel.send_last(stopped)
-        if self._ballot:
-            self._ballot.read()
+        if self._vote:
+            self._vote.read()
         wait_until_all_are_through()
 
     def leave(self, stopped: Stopped) -> NoReturn:
@@ -169,16 +171,16 @@ class Session:
         stop = Stop.SAVE if self._signalled else command.stop
         stop = stop if now > self._deaf_until else Stop.NO
         overdue, serial = now > self._next_save_at, self._offered.serial
-        self._ballot = Ballot([stop, bool(stop) and command.new_split, overdue, serial, -serial])
+        self._vote = StepVote([stop, bool(stop) and command.new_split, overdue, serial, -serial])
 
     def _recast(self) -> None:
-        if self._ballot:
-            self._ballot.read()
+        if self._vote:
+            self._vote.read()
             self._cast()
 
     def _agree(self) -> None:
-        assert self._ballot, "ready() comes first"
-        stop, new_split, save_due, newest, oldest = self._ballot.read()
+        assert self._vote, "ready() comes first"
+        stop, new_split, save_due, newest, oldest = self._vote.read()
         self.stop, self.save_due = max(self.stop, Stop(stop)), bool(save_due)
         self.new_split |= bool(new_split)
         if newest == -oldest and newest != self._applied.serial:

@@ -25,7 +25,7 @@ def transfer(operation: Callable[..., object], data: torch.Tensor, peer: int) ->
         work.wait()
 
 
-class Ballot:
+class StepVote:
     """The greatest of each value over all ranks. Read a step later, it costs no wait."""
 
     def __init__(self, values: Sequence[int]) -> None:
@@ -57,7 +57,7 @@ class Ballot:
 
 def on_any_rank(condition: bool) -> bool:
     """Waits for all ranks, so it is also a barrier."""
-    return bool(Ballot([condition]).read()[0])
+    return bool(StepVote([condition]).read()[0])
 
 
 def wait_until_all_are_through() -> None:

@@ -141,7 +141,7 @@ class Publisher:
         manifest = Manifest(
             step=step,
             model=self._identity,
-            layout=self._job.layout,
+            layout=self._job.topology,
             plan=plan,
             any_split=any_split,
             files={name: value for part in gather(sums) for name, value in part.items()},

@@ -80,7 +80,7 @@ def hand_over(folder: Path, state: TrainingState, progress: dict[str, Any], step
     return False
 
 
-class _Shelf:
+class LocalShards:
     """What the old generation left on this node."""
 
     def __init__(self, folder: Path) -> None:
@@ -116,7 +116,7 @@ def _cover(wanted: _Span, available: Sequence[_Span]) -> list[_Span]:
 
 def take_over(folder: Path, state: TrainingState) -> dict[str, Any]:
     """Fill `state` from what the old generation left, and return its `progress`."""
-    shelf = _Shelf(folder)
+    local = LocalShards(folder)
     # The length of the rank's own record is not known ahead, so it is gathered apart.
     own_name = f"rank{dist.get_rank()}"
     own_chunks: list[torch.Tensor] = []
@@ -131,16 +131,16 @@ def take_over(folder: Path, state: TrainingState) -> dict[str, Any]:
 
     missing: list[_Span] = []
     for wanted in (_Span(own_name, 0, 1 << 62), *(span for span, _ in targets.values())):
-        parts = shelf.parts_of(wanted)
+        parts = local.parts_of(wanted)
         for part in parts:
-            store(part, shelf.read(part))
+            store(part, local.read(part))
         if wanted.name != own_name or not parts:
             missing += wanted.without(parts)
 
     if on_any_rank(bool(missing)):
         received: dict[str, list[_Span]] = defaultdict(list)
         with gloo_probe.unrecorded():
-            for part, data in _exchange(shelf, missing):
+            for part, data in _exchange(local, missing):
                 store(part, data)
                 received[part.name].append(part)
         missing = [
@@ -157,16 +157,16 @@ def take_over(folder: Path, state: TrainingState) -> dict[str, Any]:
     return own["progress"]
 
 
-def _exchange(shelf: _Shelf, missing: list[_Span]) -> Iterator[tuple[_Span, torch.Tensor]]:
+def _exchange(local: LocalShards, missing: list[_Span]) -> Iterator[tuple[_Span, torch.Tensor]]:
     """Send what other ranks miss, and yield what arrives for this one."""
     rank, size, device = dist.get_rank(), dist.get_world_size(), exchange_device()
     wishes: list[Any] = [None] * size
     dist.all_gather_object(wishes, missing)
-    # A node's ranks see the same shelf, so they share out the receivers.
+    # A node's ranks see the same folder, so they share out the receivers.
     assignment = get_channel().assignment
     local_rank, local_size = assignment.place_on_node(rank), assignment.job.nproc_per_node
     served = {
-        receiver: [part for wish in wishes[receiver] for part in shelf.parts_of(wish)]
+        receiver: [part for wish in wishes[receiver] for part in local.parts_of(wish)]
         for receiver in range(local_rank, size, local_size)
     }
     # Each receiver hears only of the offers made to it, and then says which it takes.
@@ -191,7 +191,7 @@ def _exchange(shelf: _Shelf, missing: list[_Span]) -> Iterator[tuple[_Span, torc
             for start in range(part.start, part.end, _CHUNK_BYTES):
                 chunk = _Span(part.name, start, min(part.end, start + _CHUNK_BYTES))
                 if sender == rank:
-                    transfer(dist.isend, shelf.read(chunk).to(device), receiver)
+                    transfer(dist.isend, local.read(chunk).to(device), receiver)
                 else:
                     data = torch.empty(chunk.end - start, dtype=torch.uint8, device=device)
                     transfer(dist.irecv, data, sender)

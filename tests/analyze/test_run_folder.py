@@ -13,7 +13,7 @@ from failslow.analyze.sources import open_source
 from failslow.errors import UserError
 from failslow.measure.step import Episode, Step, rank_rows
 from failslow.runlog.rank_history import FILE_NAME, RankHistory, read_rank_history
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.detect.simulator import Job
 
 
@@ -92,8 +92,8 @@ def folder(tmp_path):
     folder.mkdir()
     (tmp_path / "latest").symlink_to(folder.name)
     (tmp_path / "log_20260101_120000_rank1").mkdir()
-    job = Job(Layout(pp=2, dp=2), spikes=0)
-    (folder / "run.json").write_text(json.dumps({"format": 1, "layout": asdict(job.layout)}))
+    job = Job(Topology(pp=2, dp=2), spikes=0)
+    (folder / "run.json").write_text(json.dumps({"format": 1, "layout": asdict(job.topology)}))
     history, lines = RankHistory(folder), []
     for number in range(1, 71):
         job.step, job.slow = number, {2: 2} if 20 < number <= 40 else {}

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from failslow.cli.run import main
 from failslow.config.job import resolve
-from failslow.control.membership import Roster
+from failslow.control.membership import NodeMembership
 from failslow.protocol.orders import NodeStatus
 from failslow.runlog import folder
 from tests.harness import clean_environment
@@ -72,16 +72,19 @@ def test_what_is_harmless_is_kept():
 
 def warnings(ours, theirs, node=1, **flags):
     cluster = {"nnodes": 2, "node_rank": 0, "master_addr": "127.0.0.1"}
-    roster, other = Roster(job(ours, **cluster), "first", (), 0), job(theirs, **cluster, **flags)
+    membership, other = (
+        NodeMembership(job(ours, **cluster), "first", (), 0),
+        job(theirs, **cluster, **flags),
+    )
     status = NodeStatus(
         **{"agent": "second", "node": node, "host": "gpu02", "address": "", "master_seen_as": ""},
         fingerprint=other.fingerprint(),
         arguments=other.comparable_arguments(),
     )
     for now in range(3):
-        roster.hear(status, now)
-        roster.admit(now, True)
-    return roster.warnings
+        membership.hear(status, now)
+        membership.admit(now, True)
+    return membership.warnings
 
 
 @pytest.mark.parametrize(

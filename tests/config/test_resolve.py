@@ -15,7 +15,7 @@ from failslow.config.job import resolve
 from failslow.errors import UserError
 from failslow.node.workers.environment import base_environment
 from failslow.runlog.folder import describe
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.harness import BIN, clean_environment
 
 
@@ -35,8 +35,12 @@ def test_a_flag_beats_the_environment_which_beats_the_config(tmp_path):
 
 def test_the_hardware_chooses_the_preset_and_the_ranks():
     small, large = job(), job(gpus=8)
-    assert (small.device, small.layout, small.trainer.precision) == ("cpu", Layout(2, 2, 1), "fp32")
-    assert (large.device, large.layout, large.trainer.layers) == ("cuda", Layout(2, 2, 2), 64)
+    assert (small.device, small.topology, small.trainer.precision) == (
+        "cpu",
+        Topology(2, 2, 1),
+        "fp32",
+    )
+    assert (large.device, large.topology, large.trainer.layers) == ("cuda", Topology(2, 2, 2), 64)
     assert job({"device": "cpu"}, gpus=8).trainer == small.trainer
 
 

@@ -6,15 +6,15 @@ import pytest
 from failslow.config.job import resolve
 from failslow.config.settings import Settings
 from failslow.control.deadlines import UNSEEN_SECONDS, Deadlines
-from failslow.control.membership import Roster
+from failslow.control.membership import NodeMembership
 from failslow.control.reconfiguration import memory_shortage
 from failslow.control.requests import Request, check
 from failslow.control.steps import StepJoiner
 from failslow.errors import Refusal
 from failslow.measure.step import rank_rows
-from failslow.protocol.orders import Directives, Facts, NodeStatus, StepSummary, Workers
+from failslow.protocol.orders import Directives, NodeStatus, StepSummary, TrainerInfo, Workers
 from failslow.system.host import cgroup_room, limiting_cgroups
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 MEGABYTE = 1 << 20
 
@@ -62,38 +62,38 @@ def status(agent, node, **fields):
 
 
 @pytest.fixture
-def roster():
+def membership():
     job = resolve({"nnodes": 2, "node_rank": 0, "master_addr": "a"}, {}, None, (), lambda _: 0)
-    roster = Roster(job, "a", (), 0)
+    membership = NodeMembership(job, "a", (), 0)
     for agent, node in (("a", 0), ("b", 1)):
-        roster.hear(status(agent, node), 0)
-    roster.admit(0, vacancies_open=True)
-    return roster
+        membership.hear(status(agent, node), 0)
+    membership.admit(0, vacancies_open=True)
+    return membership
 
 
-def test_a_newcomer_replaces_a_silent_node_which_is_then_sent_away(roster):
+def test_a_newcomer_replaces_a_silent_node_which_is_then_sent_away(membership):
     for now in (5, 11):
-        assert roster.members == ["a", "b"]
-        roster.hear(status("c", 1), now)
-        roster.admit(now, vacancies_open=True)
-    assert roster.members == ["a", "c"] and list(roster.dismissed) == ["b"]
+        assert membership.members == ["a", "b"]
+        membership.hear(status("c", 1), now)
+        membership.admit(now, vacancies_open=True)
+    assert membership.members == ["a", "c"] and list(membership.dismissed) == ["b"]
 
 
-def test_a_newcomer_is_turned_away_from_a_node_that_still_speaks(roster):
-    roster.hear(status("c", 1), 1)
-    roster.hear(status("b", 1), 4)
-    roster.admit(4, vacancies_open=False)
-    assert roster.members == ["a", "b"] and roster.dismissed["c"][0] == 2
+def test_a_newcomer_is_turned_away_from_a_node_that_still_speaks(membership):
+    membership.hear(status("c", 1), 1)
+    membership.hear(status("b", 1), 4)
+    membership.admit(4, vacancies_open=False)
+    assert membership.members == ["a", "b"] and membership.dismissed["c"][0] == 2
 
 
-def test_silence_while_redis_was_away_is_excused(roster):
-    assert roster.absent(20) == [0, 1]
-    roster.excuse_silence(19)
-    assert roster.absent(20) == []
+def test_silence_while_redis_was_away_is_excused(membership):
+    assert membership.absent(20) == [0, 1]
+    membership.excuse_silence(19)
+    assert membership.absent(20) == []
 
 
 def test_steps_are_joined_in_order_and_once_with_the_plan_that_they_ran_under():
-    joiner = StepJoiner(Layout(dp=2), 2, 7, Plan((4,), (2, 2)), after=10)
+    joiner = StepJoiner(Topology(dp=2), 2, 7, Plan((4,), (2, 2)), after=10)
     joiner.note(Directives(serial=3, micro_batches=(3, 1)))
 
     def add(node, step, generation=7, **fields):
@@ -115,7 +115,7 @@ def test_the_memory_check_counts_the_cgroup_and_the_layers_that_arrive():
         node = status(
             "a", 0, shm_room=shm * MEGABYTE, memory_room=memory * MEGABYTE, workers=workers
         )
-        return memory_shortage([node] * 2, Layout(pp=2), Plan((4, 4)), Plan((2, 6)), on_cpu)
+        return memory_shortage([node] * 2, Topology(pp=2), Plan((4, 4)), Plan((2, 6)), on_cpu)
 
     assert shortage(120, 120, on_cpu=False) is None
     assert "shared memory" in shortage(100, 999, on_cpu=False)
@@ -133,9 +133,11 @@ def test_a_parent_cgroups_limit_counts_and_its_cache_does_not(tmp_path):
 
 def test_a_remedy_that_the_trainer_cannot_take_is_refused_with_its_reason():
     plan = Plan((4, 4), (2, 2))
-    facts = Facts(layout=Layout(1, 2, 2), refusals={"rebalance": "it uses expert parallelism"})
-    check(Request(action="restart", change=Plan((3, 5))), plan, facts)
+    trainer_info = TrainerInfo(
+        topology=Topology(1, 2, 2), refusals={"rebalance": "it uses expert parallelism"}
+    )
+    check(Request(action="restart", change=Plan((3, 5))), plan, trainer_info)
     with pytest.raises(Refusal, match="expert parallelism"):
-        check(Request(action="rebalance", change=Plan(micro_batches=(3, 1))), plan, facts)
+        check(Request(action="rebalance", change=Plan(micro_batches=(3, 1))), plan, trainer_info)
     with pytest.raises(Refusal, match="slot of its own"):
-        check(Request(action="restart", change=Plan(placement=(0, 0, 1, 2))), plan, facts)
+        check(Request(action="restart", change=Plan(placement=(0, 0, 1, 2))), plan, trainer_info)

@@ -15,10 +15,10 @@ from prometheus_client import CollectorRegistry, generate_latest
 from failslow.bus import keys
 from failslow.cli.main import main
 from failslow.config.job import resolve
-from failslow.control.membership import Roster
-from failslow.control.mitigation import Analyst
+from failslow.control.membership import NodeMembership
+from failslow.control.mitigation import Mitigation
 from failslow.control.reporter import Reporter
-from failslow.control.state import Record, Stage, bundled_facts
+from failslow.control.state import ControllerState, JobState, bundled_info
 from failslow.control.status import Pace
 from failslow.control.steps import StepJoiner
 from failslow.measure.step import RANK_ROW
@@ -29,7 +29,7 @@ from failslow.protocol.worker_messages import StepReport
 from failslow.report.feed import Feed
 from failslow.report.metrics import Metrics
 from failslow.report.page import write_report
-from failslow.runlog.event_log import Journal
+from failslow.runlog.event_log import EventLog
 from failslow.runlog.folder import timestamp
 
 FLAGS = {"nnodes": 2, "node_rank": 0, "master_addr": "a", "nproc_per_node": 2}
@@ -39,22 +39,26 @@ JOB = resolve(FLAGS, {}, None, (), lambda _: 0)
 class Pipeline:
     """Two agents of two ranks each, and the controller's parts that their steps pass through."""
 
-    def __init__(self, folder, client, **facts):
+    def __init__(self, folder, client, **trainer_info):
         self._client, self.folder, self.losses = client, folder, []
-        facts = bundled_facts(JOB).model_copy(update=facts)
-        self.record = record = Record(
-            order=Order(), plan=facts.plan, facts=facts, stage=Stage.RUNNING, step=facts.step
+        trainer_info = bundled_info(JOB).model_copy(update=trainer_info)
+        self.state = state = ControllerState(
+            order=Order(),
+            plan=trainer_info.plan,
+            trainer_info=trainer_info,
+            stage=JobState.RUNNING,
+            step=trainer_info.step,
         )
-        roster = Roster(JOB, "a", (), 0)
+        membership = NodeMembership(JOB, "a", (), 0)
         workers = Workers(ranks=(WorkerInfo(rank=0, pid=1), WorkerInfo(rank=1, pid=2)))
         names = {"host": "a", "address": "", "master_seen_as": ""}
-        roster.hear(NodeStatus(agent="a", node=0, workers=workers, **names), 0)
-        self.journal, self.metrics, self._pace = Journal(folder), Metrics(str), Pace()
-        self.journal.step_listeners.append(self.metrics.step)
-        self.journal.event_listeners.append(self.metrics.event)
-        analyst = Analyst(JOB, record, self.journal, print)
-        self._reporter = Reporter(JOB, record, roster, self._pace, analyst, None, str(folder))
-        self._joiner = StepJoiner(JOB.layout, 2, 1, facts.plan, 0)
+        membership.hear(NodeStatus(agent="a", node=0, workers=workers, **names), 0)
+        self.event_log, self.metrics, self._pace = EventLog(folder), Metrics(str), Pace()
+        self.event_log.step_listeners.append(self.metrics.step)
+        self.event_log.event_listeners.append(self.metrics.event)
+        mitigation = Mitigation(JOB, state, self.event_log, print)
+        self._reporter = Reporter(JOB, state, membership, self._pace, mitigation, None, str(folder))
+        self._joiner = StepJoiner(JOB.topology, 2, 1, trainer_info.plan, 0)
         self._agents = [
             Telemetry(node, 1, [2 * node, 2 * node + 1], None, Sensors([]), self._hear)
             for node in range(2)
@@ -63,10 +67,10 @@ class Pipeline:
     def _hear(self, report):
         report = REPORTS.validate_json(report.model_dump_json())
         for step in self._joiner.add(report) if isinstance(report, StepSummary) else ():
-            self.record.step = step.measured.step
+            self.state.step = step.measured.step
             self.losses.append(step.loss)
             self._pace.add(step)
-            self.journal.step(step)
+            self.event_log.step(step)
 
     def step(self, step, by_rank):
         for rank, fields in enumerate(by_rank):
@@ -116,7 +120,7 @@ NOTICES = ("validation", "checkpoint_saved", "loss_spiked", "loss_diverged", "lo
 @given(
     steps=st.lists(st.lists(REPORT, min_size=4, max_size=4), min_size=1, max_size=3),
     stray_step=INTS,
-    facts=st.fixed_dictionaries({"step": INTS, "total_steps": INTS}),
+    trainer_info=st.fixed_dictionaries({"step": INTS, "total_steps": INTS}),
     notices=st.lists(st.tuples(st.sampled_from(NOTICES), FIELDS), max_size=2),
 )
 @example([[{"loss": math.inf}, {"loss": -math.inf}, {}, {}]], 0, {}, [])
@@ -124,9 +128,9 @@ NOTICES = ("validation", "checkpoint_saved", "loss_spiked", "loss_diverged", "lo
 @example([[{"loss": math.inf}] * 4], 0, {}, [])
 @example([[{"loss": 1.7e308, "time_ms": 9e8}] * 4], 0, {"total_steps": 10**11}, [])
 def test_no_number_from_a_worker_breaks_anything(
-    client, tmp_path, steps, stray_step, facts, notices
+    client, tmp_path, steps, stray_step, trainer_info, notices
 ):
-    job = Pipeline(Path(tempfile.mkdtemp(dir=tmp_path)), client, **facts)
+    job = Pipeline(Path(tempfile.mkdtemp(dir=tmp_path)), client, **trainer_info)
 
     def show():
         job.publish()
@@ -144,9 +148,9 @@ def test_no_number_from_a_worker_breaks_anything(
         assert not math.isfinite(job.losses[-1]) and "loss not finite" in show()
     job.step(stray_step, [{}] * 4)
     for event, fields in notices:
-        job.journal.event(event, "A notice", None, **fields)
+        job.event_log.event(event, "A notice", None, **fields)
     show()
-    job.journal.close()
+    job.event_log.close()
     for path in job.folder.glob("*.jsonl"):
         list(map(strictly, path.read_text().splitlines()))
     assert "Goodput" in write_report(job.folder).read_text()
@@ -171,8 +175,8 @@ def test_status_says_that_its_data_are_stale_once_the_controller_is_silent(clien
     assert (shown["state"], shown["stale"], shown["last_state"]) == ("stale", True, "running")
     assert "running" not in job.status().lower() and "does not answer" in job.status()
 
-    job.record.stage = Stage.ENDED
+    job.state.job_state = JobState.ENDED
     job.publish()
     client.delete(keys.ALIVE)
     assert strictly(job.status("--json"))["state"] == "finished"
-    job.journal.close()
+    job.event_log.close()

@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from failslow.config.job import resolve
-from failslow.control.membership import Roster
-from failslow.control.state import Record, bundled_facts
-from failslow.control.watchdog import Vigil
+from failslow.control.membership import NodeMembership
+from failslow.control.state import ControllerState, bundled_info
+from failslow.control.watchdog import Watchdog
 from failslow.protocol.orders import Diagnosis, Launch, NodeStatus, Order, Resume, Workers
 
 
@@ -18,18 +18,20 @@ class Job:
 
     def __init__(self, script=(), shared=True, **flags):
         job = resolve(flags, {}, None, script, lambda _: 0)
-        facts = bundled_facts(resolve({}, {}, None, (), lambda _: 0))
+        trainer_info = bundled_info(resolve({}, {}, None, (), lambda _: 0))
         launch = Launch(
             generation=1,
-            plan=facts.plan,
+            plan=trainer_info.plan,
             resume=Resume(),
             rendezvous_addr="",
             rendezvous_port=1,
             shared_checkpoints=shared,
         )
-        self.record = Record(order=Order(launch=launch), plan=facts.plan, facts=facts)
-        self.roster = Roster(job, "a", (), 0)
-        self.vigil = Vigil(job, self.record, self.roster, self, dict, 0)
+        self.state = ControllerState(
+            order=Order(launch=launch), plan=trainer_info.plan, trainer_info=trainer_info
+        )
+        self.membership = NodeMembership(job, "a", (), 0)
+        self.watchdog = Watchdog(job, self.state, self.membership, self, dict, 0)
         self.now, self.activity, self.events = 0, 0, []
 
     def event(self, event, message, level="info", /, **fields):
@@ -41,10 +43,10 @@ class Job:
         workers = Workers(alive=True, phase=phase, activity=self.activity, suspended=suspended)
         status = NodeStatus(agent="a", node=0, host="a", address="", master_seen_as="")
         for waited in range(seconds):
-            self.roster.hear(status, self.now)
-            if self.vigil.look([workers], self.now) == "hang":
+            self.membership.hear(status, self.now)
+            if self.watchdog.look([workers], self.now) == "hang":
                 diagnosis = Diagnosis(frozen=(1,) * suspended, positions=())
-                self.vigil.name_hang([Workers(diagnosis=diagnosis)])
+                self.watchdog.name_hang([Workers(diagnosis=diagnosis)])
                 return waited
             self.now += 1
         return None
@@ -52,12 +54,12 @@ class Job:
     def train(self, steps):
         for _ in range(steps):
             assert self.pause("step", 1) is None
-            self.record.step, self.record.stepped = self.record.step + 1, True
+            self.state.step, self.state.stepped = self.state.step + 1, True
         return self
 
     def restart(self, step=0):
-        self.record.step, self.record.stepped, self.record.durable_at = step, False, self.now
-        self.vigil.deadlines.restart(self.now)
+        self.state.step, self.state.stepped, self.state.durable_at = step, False, self.now
+        self.watchdog.deadlines.restart(self.now)
         return self
 
     def told(self):
@@ -76,7 +78,7 @@ def test_a_long_healthy_pause_early_in_a_run_gets_one_warning(phase, seconds, fl
     job = Job().train(3)
     job.pause(phase, 2)
     job.train(1)
-    job.record.durable_at = job.now
+    job.state.durable_at = job.now
     assert job.pause(phase, seconds) is None
     job.train(2)
     [(event, message, _)] = job.events
@@ -94,7 +96,7 @@ def test_a_hang_gets_its_warning_and_then_its_kill():
 @pytest.mark.parametrize(("unsaved", "waited"), [(50, 121), (600, 601), (4000, 1801)])
 def test_it_waits_as_long_as_the_work_at_risk_took(unsaved, waited):
     job = Job().train(5)
-    job.record.durable_at = job.now - unsaved
+    job.state.durable_at = job.now - unsaved
     assert job.pause("step", 9999) == waited
 
 
@@ -113,14 +115,14 @@ def test_workers_that_have_made_no_step_put_nothing_at_risk():
     job = Job()
     job.pause("startup", 5)
     job.train(1).restart()
-    job.record.durable_at = job.now - 4000
+    job.state.durable_at = job.now - 4000
     assert job.pause("startup", 9999) == 241
 
 
 def test_a_scripts_own_save_counts(tmp_path):
     (tmp_path / "train.py").touch()
     job = Job(script=(str(tmp_path / "train.py"),)).train(3)
-    job.record.durable_at = job.now - 4000
+    job.state.durable_at = job.now - 4000
     job.pause("save", 2)
     assert job.train(3).pause("step", 9999) == 121
 
@@ -141,7 +143,7 @@ def test_a_phase_not_seen_before_is_warned_of_too():
 @pytest.mark.parametrize("phase", ["step", "save"])
 def test_a_suspended_rank_is_named_after_half_a_minute_whatever_is_at_risk(phase):
     job = Job().train(5)
-    job.record.durable_at = job.now - 4000
+    job.state.durable_at = job.now - 4000
     assert job.pause(phase, 9999, suspended=True) == 31
     [(_, message, _)] = job.events
     assert "rank(s) [1] had been suspended" in message and "timeout" not in message
@@ -151,6 +153,6 @@ def test_a_suspended_rank_is_named_after_half_a_minute_whatever_is_at_risk(phase
 def test_given_timeouts_are_obeyed_every_time(phase, waited):
     job = Job(hang_timeout=7, phase_timeout=9)
     for _ in range(2):
-        job.restart().train(5).record.durable_at = job.now - 4000
+        job.restart().train(5).state.durable_at = job.now - 4000
         assert job.pause(phase, 9999) == waited
     assert job.told() == ["hang_detected"] * 2

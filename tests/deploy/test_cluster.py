@@ -36,7 +36,7 @@ def job_in(environ, config=None):
 def test_the_cluster_is_read(environ):
     job = job_in(environ)
     assert (job.nnodes, job.node_rank, job.master_addr) == (4, 3, "rack1-gpu03")
-    assert job.layout.world_size == 32
+    assert job.topology.world_size == 32
 
 
 @pytest.mark.parametrize(

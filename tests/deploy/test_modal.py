@@ -68,7 +68,7 @@ def test_the_global_batch_is_the_same_for_any_number_of_nodes(tmp_path, nodes):
         {name.replace("-", "_"): value for name, value in pairs}, {}, None, (), lambda _: 8
     )
     assert (job.nnodes, job.node_rank, job.master_addr) == (nodes, nodes - 1, "fdaa::1")
-    assert (job.layout.dp, job.trainer.global_batch_size) == (2 * nodes, 512)
+    assert (job.topology.dp, job.trainer.global_batch_size) == (2 * nodes, 512)
 
 
 @pytest.mark.slow

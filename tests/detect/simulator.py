@@ -15,11 +15,11 @@ LAYER_MS = 5.0
 class Job:
     """Faults are set by slot, as they stay with the hardware."""
 
-    def __init__(self, layout, seed=0, noise=0.02, spikes=0.02, can_test=True):
-        self.layout, self.noise, self.spikes = layout, noise, spikes
+    def __init__(self, topology, seed=0, noise=0.02, spikes=0.02, can_test=True):
+        self.topology, self.noise, self.spikes = topology, noise, spikes
         self.random = np.random.default_rng(seed)
-        self.plan = Plan(even_split(4 * layout.pp, layout.pp), (8,) * layout.dp)
-        self.detector = Detector(layout, can_test)
+        self.plan = Plan(even_split(4 * topology.pp, topology.pp), (8,) * topology.dp)
+        self.detector = Detector(topology, can_test)
         self.slow = {}
         self.slow_links = {}
         """Extra milliseconds for each transfer, by a frozenset of two slots."""
@@ -29,7 +29,7 @@ class Job:
         self.edit = lambda step: step
         self.step = self.generation = 0
         self.events, self.tests = [], []
-        grid = np.arange(layout.world_size).reshape(layout.pp, layout.dp, layout.tp)
+        grid = np.arange(topology.world_size).reshape(topology.pp, topology.dp, topology.tp)
         groups = [
             Communicator(tuple(ranks), kind)
             for kind, axis in (("pp", 0), ("dp", 1), ("tp", 2))
@@ -50,15 +50,15 @@ class Job:
         return self.slow_links.get(frozenset(map(self.plan.slot_of, (first, second))), 0.0)
 
     def measure(self):
-        layout, plan = self.layout, self.plan
-        rows = rank_rows(layout.world_size)
+        topology, plan = self.topology, self.plan
+        rows = rank_rows(topology.world_size)
         ranks = rows["rank"]
-        stages = layout.stage_of(ranks)
-        batches = np.array(plan.micro_batches)[layout.replica_of(ranks)]
+        stages = topology.stage_of(ranks)
+        batches = np.array(plan.micro_batches)[topology.replica_of(ranks)]
         speed = np.array([self.slow.get(plan.slot_of(rank), 1.0) for rank in ranks.tolist()])
         speed = speed * self.jitter(len(ranks))
         rows["layer_ms"] = LAYER_MS * np.array(plan.layers)[stages] * batches * speed
-        compute = rows["layer_ms"] + (stages == layout.pp - 1) * self.loss_ms * batches * speed
+        compute = rows["layer_ms"] + (stages == topology.pp - 1) * self.loss_ms * batches * speed
         rows["compute_ms"] = compute
         rows["cpu_wait_ms"] = compute * 0.02 * self.random.random(len(ranks))
         transfers = []
@@ -79,7 +79,7 @@ class Job:
                 own_ms[rank] += calls * ms
                 row_count[rank] += 1
                 traffic.append((rank, key, peer, self.clock, calls, calls << 20, calls * ms, ms))
-        time_ms = float((compute + own_ms).max() + (layout.pp - 1) * compute.mean() / 8)
+        time_ms = float((compute + own_ms).max() + (topology.pp - 1) * compute.mean() / 8)
         traffic = np.array(traffic, TRAFFIC_ROW)
         idle_ms = ((time_ms - compute - own_ms) / np.maximum(row_count, 1))[traffic["rank"]]
         traffic["total_ms"] += idle_ms
@@ -87,7 +87,7 @@ class Job:
             (traffic["peer"] < 0)
             * (traffic["calls"] == 1)
             * (idle_ms - idle_ms.min(initial=np.inf))
-            * (layout.pp == 1)
+            * (topology.pp == 1)
         )
         if self.clock == Clock.BLOCKING:
             rows["wait_ms"] = time_ms - compute
@@ -128,18 +128,18 @@ class Job:
 
     def slow_a_link(self, first, second, slowdown):
         """Delay a link's transfers by what makes steps about `slowdown` times as long."""
-        layout = self.layout
+        topology = self.topology
         calls = 32
-        if layout.stage_of(first) != layout.stage_of(second):
+        if topology.stage_of(first) != topology.stage_of(second):
             calls = 16
-        elif layout.replica_of(first) != layout.replica_of(second):
+        elif topology.replica_of(first) != topology.replica_of(second):
             calls = 1
         extra_ms = (slowdown - 1) * self.measure().time_ms
         self.slow_links[frozenset((first, second))] = extra_ms / calls
 
 
-def links_of(layout):
-    job = Job(layout)
+def links_of(topology):
+    job = Job(topology)
     return sorted(
         {
             tuple(sorted(pair))

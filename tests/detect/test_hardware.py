@@ -2,16 +2,16 @@ import pytest
 
 from failslow.detect.hardware import judge, preflight_test, suspect_test
 from failslow.measure.step import HardwareResult
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.detect.simulator import Job
 
 
-@pytest.mark.parametrize("layout", [Layout(dp=2), Layout(pp=4), Layout(tp=8, pp=4, dp=64)])
-def test_preflight_reaches_every_rank_with_few_pairs(layout):
-    test = preflight_test(layout)
-    assert test.ranks == tuple(range(layout.world_size))
+@pytest.mark.parametrize("topology", [Topology(dp=2), Topology(pp=4), Topology(tp=8, pp=4, dp=64)])
+def test_preflight_reaches_every_rank_with_few_pairs(topology):
+    test = preflight_test(topology)
+    assert test.ranks == tuple(range(topology.world_size))
     assert {rank for pair in test.pairs for rank in pair} == set(test.ranks)
-    assert len(set(test.pairs)) == len(test.pairs) <= 3 * layout.world_size
+    assert len(set(test.pairs)) == len(test.pairs) <= 3 * topology.world_size
 
 
 def test_suspects_come_with_references():
@@ -54,7 +54,7 @@ def test_slow_memory_fails_a_rank_that_multiplies_as_fast_as_the_others():
 
 
 def test_suspects_with_no_room_for_a_test_are_still_named():
-    job = Job(Layout(tp=2, dp=2))
+    job = Job(Topology(tp=2, dp=2))
     job.run_test = lambda test: HardwareResult({}, {}, 1)
     job.run(12)
     job.slow = {2: 2, 3: 2}

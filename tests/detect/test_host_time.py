@@ -9,14 +9,14 @@ from failslow.detect.advice import advise, describe
 from failslow.detect.compute import Sampler
 from failslow.detect.detector import Detector
 from failslow.measure.step import Step, rank_rows
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 
-def run(layout, compute_ms, host_ms, fault, from_step=30, waits_seen=True):
+def run(topology, compute_ms, host_ms, fault, from_step=30, waits_seen=True):
     """`fault` changes the ranks' compute and host times. Returns the episodes that name ranks."""
-    random, detector, named = np.random.default_rng(1), Detector(layout), []
+    random, detector, named = np.random.default_rng(1), Detector(topology), []
     for number in range(1, 80):
-        rows = rank_rows(layout.world_size)
+        rows = rank_rows(topology.world_size)
         for name, ms in (("compute_ms", compute_ms), ("host_ms", host_ms)):
             rows[name] = ms * random.lognormal(0, 0.02, len(rows))
         if number >= from_step:
@@ -36,11 +36,11 @@ def slow_gpu(compute, host):
     compute[1] *= 2
 
 
-@pytest.mark.parametrize("layout", [Layout(dp=2), Layout(dp=3), Layout(2, 2, 2)])
+@pytest.mark.parametrize("topology", [Topology(dp=2), Topology(dp=3), Topology(2, 2, 2)])
 @pytest.mark.parametrize("from_step", [1, 30])
 @pytest.mark.parametrize(("compute_ms", "host_ms"), [(98, 2), (20, 80)])
-def test_a_slow_host_is_named_as_one(layout, from_step, compute_ms, host_ms):
-    [episode] = run(layout, compute_ms, host_ms, slow_host, from_step)
+def test_a_slow_host_is_named_as_one(topology, from_step, compute_ms, host_ms):
+    [episode] = run(topology, compute_ms, host_ms, slow_host, from_step)
     assert episode.ranks == (1,) and episode.slowdown == pytest.approx(1.5, abs=0.1)
     assert episode.evidence[1].startswith("Slow host: rank 1 spends")
     assert "on the host of rank 1" in describe(episode)
@@ -48,12 +48,12 @@ def test_a_slow_host_is_named_as_one(layout, from_step, compute_ms, host_ms):
 
 
 def test_a_stages_only_rank_is_compared_with_its_past():
-    assert [episode.ranks for episode in run(Layout(pp=3), 98, 2, slow_host)] == [(1,)]
+    assert [episode.ranks for episode in run(Topology(pp=3), 98, 2, slow_host)] == [(1,)]
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_a_wait_that_no_hook_sees_is_not_held_against_the_host(ranks):
-    [episode] = run(Layout(dp=ranks), 98, 2, slow_gpu, waits_seen=False)
+    [episode] = run(Topology(dp=ranks), 98, 2, slow_gpu, waits_seen=False)
     assert episode.ranks == (1,) and "host" not in describe(episode) + advise(episode)
 
 
@@ -62,12 +62,12 @@ def test_a_slow_gpus_kernels_outside_the_model_are_not_the_hosts():
         compute[1] *= 2
         host[1] *= 2
 
-    [episode] = run(Layout(dp=3), 40, 60, slow_everywhere)
+    [episode] = run(Topology(dp=3), 40, 60, slow_everywhere)
     assert episode.ranks == (1,) and "host" not in " ".join(episode.evidence)
 
 
 def test_jitter_in_long_host_times_names_nobody():
-    assert not run(Layout(dp=4), 2, 200, lambda *_: None)
+    assert not run(Topology(dp=4), 2, 200, lambda *_: None)
 
 
 def test_late_times_of_the_plan_before_are_left_out():

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from failslow.measure.step import Clock
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.detect.simulator import Job
 
 
@@ -17,7 +17,7 @@ class SampledJob(Job):
     """One step in five is timed, and its times come a step late. Orders take two steps."""
 
     def __init__(self, seed=0, obeys=True, cost=1.0, **options):
-        super().__init__(Layout(pp=2, dp=4), seed, can_test=False, **options)
+        super().__init__(Topology(pp=2, dp=4), seed, can_test=False, **options)
         self.clock, self.edit = Clock.ENQUEUE, self._sample
         self.stretch, self.asked = 1.0, []
         self._obeys, self._cost = obeys, cost

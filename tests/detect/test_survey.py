@@ -9,7 +9,7 @@ import pytest
 
 from failslow.detect.detector import Detector
 from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, HardwareResult, Step
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.detect.simulator import Job, links_of
 
 NVLINK_MS, NETWORK_MS = 0.18, 1.4
@@ -18,10 +18,10 @@ NVLINK_MS, NETWORK_MS = 0.18, 1.4
 class NcclJob(Job):
     """A link in `slow_links` is three times as slow in a test."""
 
-    def __init__(self, layout, ranks_per_node=8, probe=True, **options):
-        super().__init__(layout, **options)
+    def __init__(self, topology, ranks_per_node=8, probe=True, **options):
+        super().__init__(topology, **options)
         self.clock, self.ranks_per_node = Clock.ENQUEUE, ranks_per_node
-        self.detector = Detector(layout, True, ranks_per_node)
+        self.detector = Detector(topology, True, ranks_per_node)
         self.flukes = lambda: ()
         if not probe:
             self.edit = lambda step: replace(step, traffic=None, communicators={})
@@ -41,20 +41,20 @@ def stretched(job, factor):
 
 @pytest.mark.parametrize("probe", [True, False], ids=["probe", "no probe"])
 @pytest.mark.parametrize(
-    ("layout", "ranks_per_node"),
+    ("topology", "ranks_per_node"),
     [
-        (Layout(dp=2), 2),
-        (Layout(pp=2), 1),
-        (Layout(pp=4), 1),
-        (Layout(dp=8), 8),
-        (Layout(tp=2, pp=2), 2),
-        (Layout(tp=4, pp=2, dp=4), 8),
+        (Topology(dp=2), 2),
+        (Topology(pp=2), 1),
+        (Topology(pp=4), 1),
+        (Topology(dp=8), 8),
+        (Topology(tp=2, pp=2), 2),
+        (Topology(tp=4, pp=2, dp=4), 8),
     ],
     ids=str,
 )
-def test_a_slow_link_is_named_and_its_recovery_seen(layout, ranks_per_node, probe):
-    job = NcclJob(layout, ranks_per_node, probe, spikes=0.002)
-    links = links_of(layout)
+def test_a_slow_link_is_named_and_its_recovery_seen(topology, ranks_per_node, probe):
+    job = NcclJob(topology, ranks_per_node, probe, spikes=0.002)
+    links = links_of(topology)
     assert job.run(30) == []
     for link in (links[0], links[-1]):
         first_step = job.step + 1
@@ -71,7 +71,7 @@ def test_a_slow_link_is_named_and_its_recovery_seen(layout, ranks_per_node, prob
 
 
 def test_the_only_network_between_two_nodes_is_judged_by_its_own_past():
-    job = NcclJob(Layout(tp=4, dp=2), ranks_per_node=4)
+    job = NcclJob(Topology(tp=4, dp=2), ranks_per_node=4)
     job.run(30)
     job.slow_links = {frozenset((rank, rank + 4)): 100 for rank in range(4)}
     job.run(20)
@@ -81,16 +81,18 @@ def test_the_only_network_between_two_nodes_is_judged_by_its_own_past():
 
 
 @pytest.mark.parametrize(
-    ("layout", "holds"), [(Layout(dp=2), 1), (Layout(tp=8), 0), (Layout(tp=8, dp=4), 0)], ids=str
+    ("topology", "holds"),
+    [(Topology(dp=2), 1), (Topology(tp=8), 0), (Topology(tp=8, dp=4), 0)],
+    ids=str,
 )
-def test_a_healthy_job_is_held_once_and_only_if_its_links_have_no_peers(layout, holds):
-    job = NcclJob(layout)
+def test_a_healthy_job_is_held_once_and_only_if_its_links_have_no_peers(topology, holds):
+    job = NcclJob(topology)
     job.run(200)
     assert len(job.tests) == holds
 
 
 def test_a_link_that_the_job_has_moved_off_is_retested_alone_until_it_recovers():
-    job = NcclJob(Layout(pp=2, dp=2))
+    job = NcclJob(Topology(pp=2, dp=2))
     job.run(30)
     job.slow_a_link(0, 1, 1.5)
     job.run(20)
@@ -104,7 +106,7 @@ def test_a_link_that_the_job_has_moved_off_is_retested_alone_until_it_recovers()
 
 
 def test_a_link_that_is_slower_by_design_is_blamed_for_one_slowdown_at_most():
-    job = NcclJob(Layout(dp=8), spikes=0)
+    job = NcclJob(Topology(dp=8), spikes=0)
     job.flukes = lambda: [(3, 4)]
     for factor in (1, 1.5, 1, 1.5):
         stretched(job, factor)
@@ -113,7 +115,7 @@ def test_a_link_that_is_slower_by_design_is_blamed_for_one_slowdown_at_most():
 
 
 def test_a_slow_rank_is_named_without_a_test():
-    job = NcclJob(Layout(dp=8))
+    job = NcclJob(Topology(dp=8))
     job.run(30)
     job.slow[5] = 1.5
     job.run(60)
@@ -122,7 +124,7 @@ def test_a_slow_rank_is_named_without_a_test():
 
 @pytest.mark.parametrize("fluke", [False, True])
 def test_tests_that_find_nothing_or_disagree_become_ever_rarer(fluke):
-    job = NcclJob(Layout(dp=8), spikes=0)
+    job = NcclJob(Topology(dp=8), spikes=0)
     job.flukes = lambda: [(len(job.tests) % 7, len(job.tests) % 7 + 1)] if fluke else []
     job.run(30)
     stretched(job, 1.5)
@@ -132,14 +134,14 @@ def test_tests_that_find_nothing_or_disagree_become_ever_rarer(fluke):
 
 
 def test_a_job_whose_transfers_are_timed_is_not_surveyed():
-    job = Job(Layout(dp=2))
+    job = Job(Topology(dp=2))
     job.run(30)
     stretched(job, 1.5)
     job.run(100)
     assert (job.named(), job.tests) == ([("unknown", ())], [])
 
 
-def surveyed(layout, groups=()):
+def surveyed(topology, groups=()):
     """The pairs that are tested in a slowdown. `groups` holds ranks, bytes and a row's peer."""
     communicators = {key: Communicator(ranks, "other") for key, (ranks, *_) in enumerate(groups)}
     rows = [
@@ -147,7 +149,7 @@ def surveyed(layout, groups=()):
         for key, (ranks, nbytes, peer) in enumerate(groups)
         for rank in ranks
     ]
-    detector, traffic = Detector(layout, True, 8), np.array(rows, TRAFFIC_ROW)
+    detector, traffic = Detector(topology, True, 8), np.array(rows, TRAFFIC_ROW)
     for step in range(45):
         time_ms = 100 if step < 30 else 150
         detector.observe(Step(step, time_ms, traffic=traffic, communicators=communicators))
@@ -159,18 +161,18 @@ def surveyed(layout, groups=()):
 def test_expert_groups_are_tested_all_to_all_and_groups_that_only_share_scalars_are_not():
     experts = (0, 2, 4, 6, 8, 10, 12, 14)
     groups = [(experts, 1 << 28, 1), (tuple(range(16)), 8, -1)]
-    assert surveyed(Layout(dp=16), groups) == set(combinations(experts, 2))
+    assert surveyed(Topology(dp=16), groups) == set(combinations(experts, 2))
 
 
-@pytest.mark.parametrize("layout", [Layout(tp=8, pp=8, dp=64), Layout(dp=4096)], ids=str)
-def test_every_network_card_among_thousands_is_tested_in_a_few_rounds(layout):
-    pairs = surveyed(layout)
+@pytest.mark.parametrize("topology", [Topology(tp=8, pp=8, dp=64), Topology(dp=4096)], ids=str)
+def test_every_network_card_among_thousands_is_tested_in_a_few_rounds(topology):
+    pairs = surveyed(topology)
     assert max(Counter(rank for pair in pairs for rank in pair).values()) <= 6
     assert {rank for a, b in pairs if a // 8 != b // 8 for rank in (a, b)} == set(range(4096))
 
 
 def test_one_slow_link_among_a_thousand_ranks():
-    job = NcclJob(Layout(tp=8, pp=4, dp=32), spikes=0)
+    job = NcclJob(Topology(tp=8, pp=4, dp=32), spikes=0)
     job.run(14)
     job.slow_a_link(520, 776, 1.5)
     job.run(20)

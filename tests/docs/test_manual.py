@@ -9,7 +9,7 @@ import click
 
 from failslow.bus import keys
 from failslow.cli import main, run
-from failslow.control.state import Stage
+from failslow.control.state import JobState
 from scripts.flag_tables import tables
 
 ROOT = Path(__file__).parents[2]
@@ -41,7 +41,7 @@ def test_the_reference_has_every_command_key_and_state():
         options = long_options(main.main.get_command(context, name)) - {"--logdir", "--redis"}
         assert not [option for option in options if option not in row]
     names = [value for name, value in vars(keys).items() if name.isupper() and ":" not in value]
-    assert not [word for word in (*names, *Stage) if f"`{word}" not in REFERENCE]
+    assert not [word for word in (*names, *JobState) if f"`{word}" not in REFERENCE]
 
 
 def test_the_reference_has_every_event_and_no_other():

@@ -39,8 +39,8 @@ def test_a_gpu_with_no_room_skips_the_test_and_goes_on(tmp_path):
 def test_a_preflight_of_three_nccl_ranks_times_every_part(tmp_path):
     machine = Machine("cuda", tmp_path)
     try:
-        layout = ("--tp", 1, "--pp", 3, "--nproc-per-node", 3)
-        job = machine.start(*TINY, "--preset", "cpu", "--pace-ms", 0, *layout, "--preflight")
+        topology = ("--tp", 1, "--pp", 3, "--nproc-per-node", 3)
+        job = machine.start(*TINY, "--preset", "cpu", "--pace-ms", 0, *topology, "--preflight")
         event = job.wait_for_event("preflight")
         assert set(event["matmul_ms"]) == set(event["copy_ms"]) == {"0", "1", "2"}
         assert (set(event["transfer_ms"]), event["skipped"]) == ({"0-1", "1-2"}, "")

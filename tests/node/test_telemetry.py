@@ -9,7 +9,7 @@ from failslow.node.telemetry.sensors import Sensors
 from failslow.node.telemetry.summaries import Telemetry
 from failslow.protocol.orders import StepSummary
 from failslow.protocol.worker_messages import StepReport
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 
 class Node:
@@ -77,7 +77,7 @@ def test_the_last_uneven_steps_count_when_the_workers_are_gone(node, ending, las
 
 
 def test_steps_go_on_without_a_node_only_if_it_is_heard_to_make_none():
-    joiner = StepJoiner(Layout(dp=2), 2, 1, Plan(), after=0)
+    joiner = StepJoiner(Topology(dp=2), 2, 1, Plan(), after=0)
 
     def add(node, step):
         return joiner.add(StepSummary(node=node, generation=1, step=step, time_ms=5, ended_at=0))

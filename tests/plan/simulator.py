@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 
 from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, Episode, Step, rank_rows
-from failslow.plan.policy import Options, Policy
-from failslow.topology.layout import Layout, Plan, even_split
+from failslow.plan.policy import AllowedActions, Policy
+from failslow.topology.layout import Plan, Topology, even_split
 
-OPTIONS = Options(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
+OPTIONS = AllowedActions(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
 GRADIENT_BYTES, ACTIVATION_BYTES = 4_000_000, 20_000
 
 
@@ -49,11 +49,11 @@ def compositions(total, parts):
 class Job:
     """Tests change `slow`, `slow_link` and the rest between calls of `run`."""
 
-    layout: Layout
+    topology: Topology
     layers: int = 16
     micro_batches: int = 16
     noise: float = 0.005
-    wander: float = 0.0
+    drift: float = 0.0
     """Each device is this much slower in about half of its phases, which last 12 steps or so."""
     unnamed: dict = field(default_factory=dict)
     """Slow slots for which no episode opens."""
@@ -61,7 +61,7 @@ class Job:
     act: bool = True
     loss_layers: float = 0.2
     ranks_per_node: int = 4
-    options: Options = OPTIONS
+    options: AllowedActions = OPTIONS
     pause_ms: float = 2000
     sample_every: int = 1
     capacity_mb: float = 1e6
@@ -75,21 +75,21 @@ class Job:
     outcome = staticmethod(lambda decision: "applied")
 
     def __post_init__(self):
-        layout = self.layout
+        topology = self.topology
         self.plan = self.healthy_plan = Plan(
-            even_split(self.layers, layout.pp), even_split(self.micro_batches, layout.dp)
+            even_split(self.layers, topology.pp), even_split(self.micro_batches, topology.dp)
         )
-        self.policy = Policy(layout, self.ranks_per_node, self.act)
+        self.policy = Policy(topology, self.ranks_per_node, self.act)
         self.random = np.random.default_rng(self.seed)
         self.phases = np.random.default_rng([self.seed, 1])
-        self.in_slow_phase = self.phases.random(layout.world_size) < 0.5
-        self.layer_ms = 450 / (self.plan.layers[0] * (self.plan.micro_batches[0] + layout.pp - 1))
+        self.in_slow_phase = self.phases.random(topology.world_size) < 0.5
+        self.layer_ms = 450 / (self.plan.layers[0] * (self.plan.micro_batches[0] + topology.pp - 1))
         self.step, self.clock_ms, self.decisions = 0, 0.0, []
         self.episode, self.state, self.since, self.lost_ms = None, "", 0, 0.0
         self.healthy_ms = self.true_ms()
-        grid = np.arange(layout.world_size).reshape(layout.pp, layout.dp, layout.tp)
-        groups = [("dp", ranks) for ranks in grid.transpose(0, 2, 1).reshape(-1, layout.dp)]
-        groups += [("pp", ranks) for ranks in grid.reshape(layout.pp, -1).T]
+        grid = np.arange(topology.world_size).reshape(topology.pp, topology.dp, topology.tp)
+        groups = [("dp", ranks) for ranks in grid.transpose(0, 2, 1).reshape(-1, topology.dp)]
+        groups += [("pp", ranks) for ranks in grid.reshape(topology.pp, -1).T]
         self.communicators = {
             name: Communicator(tuple(ranks.tolist()), kind)
             for name, (kind, ranks) in enumerate(groups)
@@ -106,8 +106,8 @@ class Job:
     def best_ms(self):
         return min(
             self.true_ms(Plan(layers, counts))
-            for layers in compositions(self.layers, self.layout.pp)
-            for counts in compositions(self.micro_batches, self.layout.dp)
+            for layers in compositions(self.layers, self.topology.pp)
+            for counts in compositions(self.micro_batches, self.topology.dp)
         )
 
     def run(self, steps):
@@ -122,10 +122,10 @@ class Job:
 
     def measure(self):
         self.step += 1
-        size = self.layout.world_size
+        size = self.topology.world_size
         jitter = np.exp(self.random.normal(0, self.noise, size))
         self.in_slow_phase ^= self.phases.random(size) < 1 / 12
-        jitter *= 1 + self.wander * self.in_slow_phase
+        jitter *= 1 + self.drift * self.in_slow_phase
         time_ms, in_layers, compute = self._times(self.plan, jitter)
         time_ms *= np.exp(self.random.normal(0, self.noise / 3))
         self.clock_ms += time_ms
@@ -145,10 +145,10 @@ class Job:
         )
 
     def used_mb(self, plan):
-        ranks = np.arange(self.layout.world_size)
-        stage = self.layout.stage_of(ranks)
-        counts = np.array(plan.micro_batches)[self.layout.replica_of(ranks)]
-        in_flight = np.minimum(self.layout.pp - stage, counts)
+        ranks = np.arange(self.topology.world_size)
+        stage = self.topology.stage_of(ranks)
+        counts = np.array(plan.micro_batches)[self.topology.replica_of(ranks)]
+        in_flight = np.minimum(self.topology.pp - stage, counts)
         return 100 + np.array(plan.layers)[stage] * (200 + 100 * in_flight)
 
     def _transfer_ms(self, plan, a, b, size):
@@ -160,27 +160,27 @@ class Job:
         return max(self._transfer_ms(plan, a, b, GRADIENT_BYTES) for a, b in ring)
 
     def _times(self, plan, jitter):
-        layout = self.layout
-        ranks = np.arange(layout.world_size)
-        stage, replica = layout.stage_of(ranks), layout.replica_of(ranks)
+        topology = self.topology
+        ranks = np.arange(topology.world_size)
+        stage, replica = topology.stage_of(ranks), topology.replica_of(ranks)
         slow = self.unnamed | self.slow
         pace = self.layer_ms * jitter * np.array([slow.get(plan.slot_of(r), 1) for r in ranks])
         in_layers = pace * np.array(plan.layers)[stage]
-        work = in_layers + pace * self.loss_layers * (stage == layout.pp - 1)
-        groups = work.reshape(layout.pp, layout.dp, layout.tp).max(axis=2)
+        work = in_layers + pace * self.loss_layers * (stage == topology.pp - 1)
+        groups = work.reshape(topology.pp, topology.dp, topology.tp).max(axis=2)
         slowest = 0.0
         for index, count in enumerate(plan.micro_batches):
-            line = [layout.rank_at(each, index) for each in range(layout.pp)]
+            line = [topology.rank_at(each, index) for each in range(topology.pp)]
             hops = [self._transfer_ms(plan, a, b, ACTIVATION_BYTES) for a, b in pairwise(line)]
             forward = groups[:, index] / 3 + [*hops, 0]
             backward = groups[:, index] * 2 / 3 + [0, *hops]
             slowest = max(slowest, run_1f1b(forward.tolist(), backward.tolist(), count))
         reduce_ms = max(
-            self._reduce_ms(plan, [layout.rank_at(each, index) for index in range(layout.dp)])
-            for each in range(layout.pp)
+            self._reduce_ms(plan, [topology.rank_at(each, index) for index in range(topology.dp)])
+            for each in range(topology.pp)
         )
         counts = np.array(plan.micro_batches)[replica]
-        time_ms = slowest + reduce_ms * (layout.dp > 1) + 20 + self.penalty_ms(plan)
+        time_ms = slowest + reduce_ms * (topology.dp > 1) + 20 + self.penalty_ms(plan)
         return time_ms, in_layers * counts, work * counts
 
     def _traffic(self):
@@ -192,7 +192,7 @@ class Job:
                     ms = self._reduce_ms(self.plan, ranks) + 30 * index
                     rows.append((rank, name, -1, Clock.BLOCKING, 1, GRADIENT_BYTES, ms, ms))
                     continue
-                calls = 2 * self.plan.micro_batches[self.layout.replica_of(rank)]
+                calls = 2 * self.plan.micro_batches[self.topology.replica_of(rank)]
                 for peer in {index - 1, index + 1} & set(range(len(ranks))):
                     ms = self._transfer_ms(self.plan, rank, ranks[peer], ACTIVATION_BYTES)
                     ms += 5 * (peer > index)

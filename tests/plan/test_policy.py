@@ -6,16 +6,16 @@ import pytest
 
 from failslow.measure.step import Episode, Step
 from failslow.plan.policy import Policy
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 from tests.plan.simulator import OPTIONS, Job
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
-PP4, DP4, PP2_DP2, TP2_PP2 = Layout(pp=4), Layout(dp=4), Layout(1, 2, 2), Layout(2, 2, 1)
+PP4, DP4, PP2_DP2, TP2_PP2 = Topology(pp=4), Topology(dp=4), Topology(1, 2, 2), Topology(2, 2, 1)
 
 
-def slowed(layout, factor=2, slot=1, **settings):
-    job = Job(layout, **{"layers": 12, "micro_batches": 12} | settings).run(12)
+def slowed(topology, factor=2, slot=1, **settings):
+    job = Job(topology, **{"layers": 12, "micro_batches": 12} | settings).run(12)
     job.slow = {slot: factor}
     return job
 
@@ -25,9 +25,9 @@ def actions(job):
 
 
 @pytest.mark.parametrize("factor", [1.5, 2, 4])
-@pytest.mark.parametrize("layout", [PP4, DP4, PP2_DP2, TP2_PP2], ids=str)
-def test_it_settles_near_the_best_plan_and_comes_back(layout, factor):
-    job = slowed(layout, factor, slot=2).run(30)
+@pytest.mark.parametrize("topology", [PP4, DP4, PP2_DP2, TP2_PP2], ids=str)
+def test_it_settles_near_the_best_plan_and_comes_back(topology, factor):
+    job = slowed(topology, factor, slot=2).run(30)
     assert job.true_ms() <= 1.025 * job.best_ms()
     assert job.moves[-1].predicted_ms == pytest.approx(job.true_ms(), rel=0.02)
     job.slow = {}
@@ -38,9 +38,9 @@ def test_it_settles_near_the_best_plan_and_comes_back(layout, factor):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("layout", [Layout(pp=2), Layout(dp=2)], ids=str)
-def test_heavy_noise_neither_hides_the_cure_nor_undoes_it(layout, seed):
-    job = slowed(layout, noise=0.15, seed=seed).run(120)
+@pytest.mark.parametrize("topology", [Topology(pp=2), Topology(dp=2)], ids=str)
+def test_heavy_noise_neither_hides_the_cure_nor_undoes_it(topology, seed):
+    job = slowed(topology, noise=0.15, seed=seed).run(120)
     assert job.true_ms() <= 1.12 * job.best_ms()
     assert len(job.moves) <= 4
     assert not any(move.revert for move in job.moves)
@@ -49,18 +49,20 @@ def test_heavy_noise_neither_hides_the_cure_nor_undoes_it(layout, seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("layout", [Layout(pp=2), Layout(dp=2)], ids=str)
-def test_devices_whose_speed_wanders_are_not_chased(layout, seed):
-    job = slowed(layout, micro_batches=18, noise=0.05, wander=0.6, seed=seed, pause_ms=600).run(100)
+@pytest.mark.parametrize("topology", [Topology(pp=2), Topology(dp=2)], ids=str)
+def test_devices_whose_speed_wanders_are_not_chased(topology, seed):
+    job = slowed(topology, micro_batches=18, noise=0.05, drift=0.6, seed=seed, pause_ms=600).run(
+        100
+    )
     assert job.true_ms() < 0.9 * job.true_ms(job.healthy_plan)
     assert len(job.moves) <= 4
     job.slow = {}
     assert job.run(50).plan == job.healthy_plan
 
 
-@pytest.mark.parametrize("layout", [Layout(pp=2), Layout(dp=2)], ids=str)
-def test_what_is_left_of_a_fault_that_has_ended_does_not_keep_its_plan(layout):
-    job = slowed(layout).run(30)
+@pytest.mark.parametrize("topology", [Topology(pp=2), Topology(dp=2)], ids=str)
+def test_what_is_left_of_a_fault_that_has_ended_does_not_keep_its_plan(topology):
+    job = slowed(topology).run(30)
     job.slow, job.unnamed = {}, {1: 1.4}
     assert job.run(80).plan == job.healthy_plan
 
@@ -114,9 +116,9 @@ def test_it_escalates_to_new_nodes(spare, requeue, last):
     assert (job.moves[-1].nodes, job.plan) == ((1,), job.healthy_plan)
 
 
-@pytest.mark.parametrize("layout", [DP4, PP2_DP2], ids=str)
-def test_a_slow_link_is_avoided_and_stays_avoided(layout):
-    job = Job(layout).run(12)
+@pytest.mark.parametrize("topology", [DP4, PP2_DP2], ids=str)
+def test_a_slow_link_is_avoided_and_stays_avoided(topology):
+    job = Job(topology).run(12)
     job.slow_link = (0, 1)
     job.run(120)
     assert actions(job) == ["reassign"]
@@ -196,12 +198,12 @@ def test_a_plan_that_runs_out_of_memory_later_is_not_tried_again():
     assert too_large not in [move.plan for move in job.run(100).moves]
 
 
-@pytest.mark.parametrize("layout", [PP4, DP4], ids=str)
+@pytest.mark.parametrize("topology", [PP4, DP4], ids=str)
 @pytest.mark.parametrize("still_slow", [True, False])
-def test_a_successor_goes_back_if_the_fault_is_gone(layout, still_slow):
-    job = slowed(layout, 4).run(30)
+def test_a_successor_goes_back_if_the_fault_is_gone(topology, still_slow):
+    job = slowed(topology, 4).run(30)
     remedy = job.plan
-    job.policy = Policy(layout, 4, act=True, home=job.policy.home)
+    job.policy = Policy(topology, 4, act=True, healthy_plan=job.policy.healthy_plan)
     job.slow, job.unnamed = {}, job.slow if still_slow else {}
     job.episode, job.state = None, ""
     assert job.run(60).plan == (remedy if still_slow else job.healthy_plan)
@@ -225,7 +227,7 @@ def test_it_does_not_go_back_to_a_device_that_has_slowed_again():
 
 
 def test_a_node_whose_ranks_all_jitter_is_relieved():
-    job = Job(Layout(dp=32), layers=1, micro_batches=128).run(12)
+    job = Job(Topology(dp=32), layers=1, micro_batches=128).run(12)
     for _ in range(15):
         job.slow = {slot: 2 * job.random.uniform(0.8, 1.2) for slot in range(12)}
         job.run(1)
@@ -265,9 +267,9 @@ def test_an_operators_choice_holds_until_released():
     assert job.run(20).plan == job.healthy_plan
 
 
-@pytest.mark.parametrize("layout", [PP4, DP4], ids=str)
-def test_a_fault_that_comes_and_goes_does_not_make_it_thrash(layout):
-    job, idle_ms = slowed(layout), 0.0
+@pytest.mark.parametrize("topology", [PP4, DP4], ids=str)
+def test_a_fault_that_comes_and_goes_does_not_make_it_thrash(topology):
+    job, idle_ms = slowed(topology), 0.0
     job.clock_ms = 0.0
     for phase in range(36):
         job.slow = {} if phase % 2 else {1: 2}

@@ -7,7 +7,7 @@ from benchmarks.proportional import proportional_plan
 from failslow.plan import search
 from failslow.plan.costs import Costs, Limits
 from failslow.plan.pipeline import pipeline_ms
-from failslow.topology.layout import Layout, Plan, even_split
+from failslow.topology.layout import Plan, Topology, even_split
 from tests.plan.simulator import compositions, run_1f1b
 
 
@@ -127,8 +127,8 @@ def test_an_equally_good_plan_in_force_is_kept():
 
 def test_the_proportional_baseline():
     plan = Plan((4, 4, 4, 4), (8,))
-    assert proportional_plan(Layout(pp=4), plan, {1: 2.0}) == replace(plan, layers=(5, 2, 5, 4))
-    assert proportional_plan(Layout(pp=4), plan, {1: 99.0}).layers == (5, 1, 5, 5)
-    assert proportional_plan(Layout(pp=2, dp=2), Plan((4, 4), (6, 6)), {2: 2.0}) == Plan(
+    assert proportional_plan(Topology(pp=4), plan, {1: 2.0}) == replace(plan, layers=(5, 2, 5, 4))
+    assert proportional_plan(Topology(pp=4), plan, {1: 99.0}).layers == (5, 1, 5, 5)
+    assert proportional_plan(Topology(pp=2, dp=2), Plan((4, 4), (6, 6)), {2: 2.0}) == Plan(
         (4, 4), (4, 8)
     )

@@ -31,7 +31,7 @@ from tests.probe.gloo_worker import run
 STEPS, MICRO_BATCHES, SEQUENCE, HIDDEN = 12, 3, 4, 8
 
 
-class Stage(MegatronModule):
+class JobState(MegatronModule):
     model_type = ModelType.encoder_or_decoder
     share_embeddings_and_output_weights = False
     pre_process = post_process = False
@@ -67,7 +67,7 @@ def train(rank, folder):
         pipeline_dtype=torch.float32,
         use_cpu_initialization=True,
     )
-    model = DistributedDataParallel(config, DistributedDataParallelConfig(), Stage(config))
+    model = DistributedDataParallel(config, DistributedDataParallelConfig(), JobState(config))
     config.finalize_model_grads_func = finalize_model_grads
     for _ in range(STEPS):
         model.zero_grad_buffer()

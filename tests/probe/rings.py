@@ -2,7 +2,7 @@
 
 import time
 
-from failslow.probe.communicators import Topology
+from failslow.probe.communicators import CommunicatorTable
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.reader import RingReader
 
@@ -13,10 +13,10 @@ def records(folder, rank):
     return RingReader.open(path).drain()
 
 
-def communicators(folder, layout):
-    topology = Topology(layout)
-    topology.add(CallMonitor(folder).new_memberships())
-    return topology.communicators
+def communicators(folder, topology):
+    table = CommunicatorTable(topology)
+    table.add(CallMonitor(folder).new_memberships())
+    return table.communicators
 
 
 def wait_until(condition):

@@ -12,7 +12,7 @@ from failslow.measure.step import Clock
 from failslow.probe.format import LaneKind, Op
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.stall import late_ranks
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.probe import native
 from tests.probe.double_job import ACTIVATIONS, GRADIENTS
 from tests.probe.rings import communicators, records, wait_until
@@ -69,16 +69,18 @@ def members(known):
 
 
 @pytest.mark.parametrize(
-    ("layout", "expected"),
+    ("topology", "expected"),
     [
-        (Layout(tp=2, dp=2), [("dp", (0, 2)), ("dp", (1, 3)), ("tp", (0, 1)), ("tp", (2, 3))]),
-        (Layout(pp=2, dp=2), [("dp", (0, 1)), ("dp", (2, 3)), ("pp", (0, 2)), ("pp", (1, 3))]),
+        (Topology(tp=2, dp=2), [("dp", (0, 2)), ("dp", (1, 3)), ("tp", (0, 1)), ("tp", (2, 3))]),
+        (Topology(pp=2, dp=2), [("dp", (0, 1)), ("dp", (2, 3)), ("pp", (0, 2)), ("pp", (1, 3))]),
     ],
 )
-def test_topology(layout, expected, tmp_path):
-    command = [native.DOUBLE_JOB, "--tp", layout.tp, "--pp", layout.pp, "--steps", 1]
+def test_topology(topology, expected, tmp_path):
+    command = [native.DOUBLE_JOB, "--tp", topology.tp, "--pp", topology.pp, "--steps", 1]
     native.run_ranks(command, 4, native.probe_env(tmp_path) | native.double_env(tmp_path))
-    assert members(communicators(tmp_path, layout)) == sorted([*expected, ("other", (0, 1, 2, 3))])
+    assert members(communicators(tmp_path, topology)) == sorted(
+        [*expected, ("other", (0, 1, 2, 3))]
+    )
 
 
 @pytest.mark.parametrize("version", ["4", "5"])
@@ -89,7 +91,7 @@ def test_a_late_rank_has_the_shortest_kernel_and_only_windows_are_timed(version,
     host, device = (inside[inside["clock"] == clock] for clock in (Clock.ENQUEUE, Clock.DEVICE))
     fields = ["rank", "peer", "calls", "bytes"]
     assert sorted(host[fields].tolist()) == sorted(device[fields].tolist())
-    known = communicators(tmp_path, Layout(tp=2, dp=2))
+    known = communicators(tmp_path, Topology(tp=2, dp=2))
     expected = [10 + ACTIVATIONS_MS, ACTIVATIONS_MS, ACTIVATIONS_MS, ACTIVATIONS_MS]
     assert device_times(inside, known, "tp") == pytest.approx(expected, rel=1e-3)
 
@@ -97,14 +99,14 @@ def test_a_late_rank_has_the_shortest_kernel_and_only_windows_are_timed(version,
 def test_a_slow_link_lengthens_even_the_shortest_kernel(tmp_path):
     with job(tmp_path, "--tp 2 --slow-link 1 3 10") as running:
         traffic = running.step(timed=True)
-    times = device_times(traffic, communicators(tmp_path, Layout(tp=2, dp=2)), "dp")
+    times = device_times(traffic, communicators(tmp_path, Topology(tp=2, dp=2)), "dp")
     assert times == pytest.approx([GRADIENTS_MS, 10 * GRADIENTS_MS] * 2, rel=0.02)
 
 
 def test_a_slow_link_between_stages_shows_in_sends_and_receives(tmp_path):
     with job(tmp_path, "--pp 2 --slow-link 0 2 10") as running:
         traffic = running.step(timed=True)
-    times = device_times(traffic, communicators(tmp_path, Layout(pp=2, dp=2)), "pp")
+    times = device_times(traffic, communicators(tmp_path, Topology(pp=2, dp=2)), "pp")
     assert times == pytest.approx([10 * ACTIVATIONS_MS, ACTIVATIONS_MS] * 2, rel=0.1)
 
 
@@ -113,7 +115,7 @@ def test_a_stuck_gpu_is_named_though_its_host_made_every_call(culprit, tmp_path)
     with job(tmp_path, f"--tp 2 --pp 2 --stuck {culprit} --from-step 2") as running:
         running.step(timed=False)
         running.start_step(timed=True)
-        known = communicators(tmp_path, Layout(tp=2, pp=2))
+        known = communicators(tmp_path, Topology(tp=2, pp=2))
 
         def settled():
             lanes = running.monitor.positions()
@@ -131,7 +133,7 @@ def test_a_host_that_stops_is_named_without_device_timing(tmp_path):
         running.start_step(timed=False)
         wait_until(lambda: sum(p.finished == 3 for p in running.monitor.positions()) == 3)
         positions = json.loads(json.dumps(running.monitor.positions()))
-    assert late_ranks(positions, communicators(tmp_path, Layout(pp=2, dp=2))) == (2,)
+    assert late_ranks(positions, communicators(tmp_path, Topology(pp=2, dp=2))) == (2,)
 
 
 def test_lost_reports_cost_only_their_own_record(tmp_path):
@@ -147,7 +149,7 @@ def test_lost_reports_cost_only_their_own_record(tmp_path):
 
 def host_communicators(folder):
     on_host = {p.communicator for p in CallMonitor(folder).positions() if p.clock == Clock.ENQUEUE}
-    known = communicators(folder, Layout(dp=4))
+    known = communicators(folder, Topology(dp=4))
     return {identity: known[identity].ranks for identity in on_host}
 
 

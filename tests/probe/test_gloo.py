@@ -9,7 +9,7 @@ from failslow.measure.step import Clock, Communicator
 from failslow.probe.format import Op
 from failslow.probe.monitor import CallMonitor
 from failslow.probe.stall import late_ranks
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.probe.native import ROOT
 from tests.probe.rings import communicators, records
 
@@ -39,7 +39,7 @@ def test_every_operation_is_recorded_once_with_its_size(runs):
         assert seen["peer"].tolist() == [-1] * 11 + [1 - rank] * 2
         assert set(seen["clock"]) == {Clock.BLOCKING}
         assert result(folder, rank) == [2.0] * 4
-    assert list(communicators(folder, Layout(dp=2)).values()) == [Communicator((0, 1), "dp")]
+    assert list(communicators(folder, Topology(dp=2)).values()) == [Communicator((0, 1), "dp")]
 
 
 def test_waiting_for_a_late_peer_is_measured(runs):
@@ -81,17 +81,17 @@ def test_a_python_subclass_of_process_group_does_not_recurse(runs):
 
 def test_a_hang_is_traced_to_the_rank_at_the_end_of_the_chain(runs):
     folder = runs / "hang"
-    assert late_ranks(result(folder, 0), communicators(folder, Layout(dp=4))) == (3,)
+    assert late_ranks(result(folder, 0), communicators(folder, Topology(dp=4))) == (3,)
 
 
 def test_megatron_s_traffic_topology_and_steps(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "tests.probe.megatron_worker", tmp_path], check=True, cwd=ROOT
     )
-    folder, layout = tmp_path / "train", Layout(tp=2, pp=2, dp=2)
+    folder, topology = tmp_path / "train", Topology(tp=2, pp=2, dp=2)
     assert not [*folder.glob("*.failed"), *folder.glob("*.log")]
-    known, steps = communicators(folder, layout), CallMonitor(folder).inferred_steps()
-    for rank in range(layout.world_size):
+    known, steps = communicators(folder, topology), CallMonitor(folder).inferred_steps()
+    for rank in range(topology.world_size):
         mine = [step for step in steps if step.rank == rank]
         assert [step.index for step in mine] == list(range(1, 12))
         assert all(0 < step.wait_ms < step.time_ms for step in mine)

@@ -1,10 +1,10 @@
 """The pure parts that the controller uses: topology, and who is holding up a hung job."""
 
 from failslow.measure.step import Clock, Communicator
-from failslow.probe.communicators import Topology
+from failslow.probe.communicators import CommunicatorTable
 from failslow.probe.format import LaneKind, Membership, Position
 from failslow.probe.stall import late_ranks
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 WORLD, LOW, HIGH = 1, 2, 3
 KNOWN = {
@@ -20,31 +20,31 @@ def memberships(identity, ranks):
 
 def test_kinds_follow_the_layout():
     groups = {(2, 3): "tp", (1, 3, 5): "dp", (4, 10): "pp", (0, 1, 6, 7): "other", (5,): "other"}
-    topology = Topology(Layout(tp=2, dp=3, pp=2))
+    table = CommunicatorTable(Topology(tp=2, dp=3, pp=2))
     for identity, ranks in enumerate(groups):
-        topology.add(reversed(memberships(identity, ranks)))
-    assert {each.ranks: each.kind for each in topology.communicators.values()} == groups
+        table.add(reversed(memberships(identity, ranks)))
+    assert {each.ranks: each.kind for each in table.communicators.values()} == groups
 
 
 def test_the_mapping_is_replaced_only_when_a_communicator_is_complete():
-    topology = Topology(Layout(dp=4))
+    table = CommunicatorTable(Topology(dp=4))
     first, second = memberships(7, (3, 2))
-    empty = topology.communicators
-    topology.add([first, first, Membership(7, 2, 2, 1), Membership(7, 1, 2, 99)])
-    assert topology.communicators is empty
-    topology.add([list(second)])
-    complete = topology.communicators
+    empty = table.communicators
+    table.add([first, first, Membership(7, 2, 2, 1), Membership(7, 1, 2, 99)])
+    assert table.communicators is empty
+    table.add([list(second)])
+    complete = table.communicators
     assert (empty, complete) == ({}, {7: Communicator((3, 2), "dp")})
-    topology.add([first, second])
-    assert topology.communicators is complete
+    table.add([first, second])
+    assert table.communicators is complete
 
 
 def test_an_id_that_two_communicators_claim_is_dropped():
-    topology = Topology(Layout(dp=4))
-    topology.add(memberships(7, (0, 1)))
-    assert topology.communicators
-    topology.add(memberships(7, (2, 3)) + memberships(7, (0, 1)))
-    assert not topology.communicators
+    table = CommunicatorTable(Topology(dp=4))
+    table.add(memberships(7, (0, 1)))
+    assert table.communicators
+    table.add(memberships(7, (2, 3)) + memberships(7, (0, 1)))
+    assert not table.communicators
 
 
 def enqueued(communicator, *counts):

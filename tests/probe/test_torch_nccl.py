@@ -16,7 +16,7 @@ import pytest
 from failslow.measure.step import Clock
 from failslow.probe.format import Op
 from failslow.probe.monitor import CallMonitor
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from tests.probe import native
 from tests.probe.rings import communicators, records
 
@@ -34,7 +34,7 @@ def symbols(which, *libraries):
 
 
 def check_calls(folder, start):
-    known = communicators(folder, Layout(dp=2))
+    known = communicators(folder, Topology(dp=2))
     for rank in (0, 1):
         seen = records(folder, rank)
         assert not seen["error"].any()

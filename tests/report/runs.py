@@ -8,33 +8,33 @@ import numpy as np
 from failslow.measure.step import Episode, Step, rank_rows
 from failslow.runlog.folder import timestamp
 from failslow.runlog.rank_history import RankHistory
-from failslow.topology.layout import Layout, Plan, even_split
+from failslow.topology.layout import Plan, Topology, even_split
 
 
 class MadeUpRun:
-    def __init__(self, logdir, layout=None, per_node=2, noise=0.0, **described):
-        self.layout = layout = layout or Layout(1, 4, 1)
-        nodes = range(layout.world_size // per_node)
+    def __init__(self, logdir, topology=None, per_node=2, noise=0.0, **described):
+        self.topology = topology = topology or Topology(1, 4, 1)
+        nodes = range(topology.world_size // per_node)
         for node in nodes:
             (logdir / f"log_20260101_000000_rank{node}").mkdir(parents=True)
         self.folder = logdir / "log_20260101_000000_rank0"
         self.hosts = [f"gpu-{node:03d}" for node in nodes]
         run = {
             "format": 1,
-            "layout": dataclasses.asdict(layout),
+            "layout": dataclasses.asdict(topology),
             "nnodes": len(nodes),
             "nproc_per_node": per_node,
             "hosts": self.hosts,
             "device": "cuda",
         }
         (self.folder / "run.json").write_text(json.dumps(run | described))
-        self.plan = Plan(even_split(4 * layout.pp, layout.pp), (8,) * layout.dp)
+        self.plan = Plan(even_split(4 * topology.pp, topology.pp), (8,) * topology.dp)
         self.now, self.step, self.generation = 1_767_225_600.0, 0, 0
         self.slow = {}
         """Factors by slot."""
         self._noise, self._random = noise, np.random.default_rng(0)
         self._history, self._told = RankHistory(self.folder), None
-        self._rows = rank_rows(layout.world_size)
+        self._rows = rank_rows(topology.world_size)
         self._events = (self.folder / "events.jsonl").open("w")
         self._steps = (self.folder / "steps.jsonl").open("w")
 
@@ -58,8 +58,8 @@ class MadeUpRun:
 
     def steps(self, count, time_ms, routine=True):
         ranks = self._rows["rank"]
-        work_ms = 10.0 * np.array(self.plan.layers)[self.layout.stage_of(ranks)]
-        work_ms *= np.array(self.plan.micro_batches)[self.layout.replica_of(ranks)]
+        work_ms = 10.0 * np.array(self.plan.layers)[self.topology.stage_of(ranks)]
+        work_ms *= np.array(self.plan.micro_batches)[self.topology.replica_of(ranks)]
         for slot, factor in self.slow.items():
             work_ms[self.plan.rank_in(slot)] *= factor
         for _ in range(count):
@@ -101,7 +101,7 @@ class MadeUpRun:
 
 def slow_spell(run, rank, slow_steps, mitigated_steps, evidence="It takes 3 times as long."):
     """Steps of 2 s, and then of 1.2 s under a plan. Each of the two changes pauses for 4 s."""
-    even, stage = run.plan.layers, run.layout.stage_of(rank)
+    even, stage = run.plan.layers, run.topology.stage_of(rank)
     layers = list(even)
     layers[stage] -= 2
     layers[stage - 1] += 2

@@ -8,12 +8,12 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from failslow.config.settings import Settings
-from failslow.control.state import Stage
+from failslow.control.state import JobState
 from failslow.control.status import Status
 from failslow.errors import UserError
 from failslow.measure.step import Episode, Step, rank_rows
 from failslow.report.metrics import STATES, Metrics, check_endpoint
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 DEPLOY = Path(__file__).parents[2] / "deploy"
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
@@ -25,7 +25,7 @@ def status(*episodes):
         **dict.fromkeys(("step_ms", "tokens_per_second", "seconds_left"), 1500),
         **dict.fromkeys(("advice", "log_folder"), ""),
         state="running",
-        layout=Layout(8, 10, 125),
+        layout=Topology(8, 10, 125),
         layers=(4,) * 10,
         micro_batches=(8,) * 125,
         placement=tuple(reversed(range(10_000))),
@@ -60,7 +60,7 @@ def test_ten_thousand_ranks_make_few_series(metrics):
     assert 'failslow_slow_rank{cause="compute",host="gpu\\"1249",rank="0"} 1.0' in lines
     assert "failslow_slowest_rank_ratio 2.5" in lines
     assert "failslow_step_seconds 1.5" in lines
-    assert set(STATES) == set(Stage)
+    assert set(STATES) == set(JobState)
 
 
 def test_lost_time_never_falls_and_is_not_counted_twice(metrics):

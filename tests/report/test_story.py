@@ -7,7 +7,7 @@ from failslow.measure.step import Episode, Step, rank_rows
 from failslow.report import charts, heat, timeline
 from failslow.report.slowness import rank_slowness
 from failslow.report.story import read_story
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 from tests.report.runs import MadeUpRun, eventful
 
 
@@ -115,7 +115,7 @@ def test_slowdowns_are_placed_in_their_own_generation_and_overlaps_count_once(tm
 
 
 def test_a_lone_slow_rank_keeps_its_own_band(tmp_path):
-    with MadeUpRun(tmp_path, Layout(8, 8, 16), 8, noise=0.02) as run:
+    with MadeUpRun(tmp_path, Topology(8, 8, 16), 8, noise=0.02) as run:
         run.start(1)
         run.steps(6, 1000)
         run.slow = {777: 2.5}
@@ -131,4 +131,4 @@ def test_without_layer_times_a_rank_is_judged_within_its_stage():
     rows = rank_rows(8)
     rows["compute_ms"] = [10, 10, 20, 5, 30, 30, 30, 15]
     step = Step(1, 50, plan=Plan((2, 2), (2, 2, 2, 1)), ranks=rows)
-    assert rank_slowness(step, Layout(1, 2, 4))[1].tolist() == [1, 1, 2, 1, 1, 1, 1, 1]
+    assert rank_slowness(step, Topology(1, 2, 4))[1].tolist() == [1, 1, 2, 1, 1, 1, 1, 1]

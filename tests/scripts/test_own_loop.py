@@ -14,7 +14,7 @@ slow = pytest.mark.slow
 
 
 @pytest.mark.parametrize(
-    ("ranks", "options", "layout", "layers"),
+    ("ranks", "options", "topology", "layers"),
     [
         (2, ("--stages", 2), (1, 2, 1), [[0, 1], [2]]),
         pytest.param(2, ("--shards", 2, "--api"), (2, 1, 1), None, marks=slow),
@@ -23,7 +23,7 @@ slow = pytest.mark.slow
     ids=["pipeline", "api", "torch_optimizer"],
 )
 def test_every_step_is_counted_and_the_slow_rank_is_named(
-    supervisor, ranks, options, layout, layers
+    supervisor, ranks, options, topology, layers
 ):
     job = supervisor("--nproc-per-node", ranks, "--", SCRIPT, *options)
     wait_for_steps(job, 15)
@@ -40,7 +40,7 @@ def test_every_step_is_counted_and_the_slow_rank_is_named(
     assert f"made {len(steps)} steps" in job.output() and "failslow:" not in job.output()
     assert [step["step"] for step in steps if not step["routine"]] == [1, EVALUATION_STEP]
     run = json.loads((job.run_folder / "run.json").read_text())
-    assert run["layout"] == dict(zip(("tp", "pp", "dp"), layout, strict=True))
+    assert run["layout"] == dict(zip(("tp", "pp", "dp"), topology, strict=True))
     rows = measurements(job)[10]
     for column in ("forward_ms", "backward_ms", "layer_ms", "optimizer_ms", "data_ms", "host_ms"):
         assert (rows[column] > 0).all(), column

@@ -9,7 +9,7 @@ from failslow.errors import UserError
 from failslow.protocol.orders import Launch, Resume
 from failslow.protocol.worker_messages import Assignment
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.remedies import describe
 from tests.stock.jobs import OWN_SCRIPT
@@ -62,7 +62,7 @@ def checkpoint(folder, step, ours=True, ckpt_step=None):
     (folder / TRACKER).write_text(str(step))
     if ours:
         model = {"ckpt_step": ckpt_step}
-        manifest = Manifest(step=step, model=model, layout=Layout(), plan=Plan(), files={})
+        manifest = Manifest(step=step, model=model, layout=Topology(), plan=Plan(), files={})
         (path / MANIFEST).write_text(manifest.model_dump_json())
     return Resume(source="disk", step=step)
 

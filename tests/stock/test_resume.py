@@ -7,7 +7,7 @@ import pytest
 from failslow.control.resume import NothingToResume, choose
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest, checksum
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 
 def fill(store, step, kind):
@@ -18,7 +18,7 @@ def fill(store, step, kind):
         (path / ".metadata").write_text("index")
     if kind in ("ours", "damaged"):
         files = {file.name: checksum(file) for file in path.iterdir()}
-        manifest = Manifest(step=step, model={}, layout=Layout(), plan=Plan(), files=files)
+        manifest = Manifest(step=step, model={}, layout=Topology(), plan=Plan(), files=files)
         (path / MANIFEST).write_text(manifest.model_dump_json())
     if kind == "damaged":
         (path / "__0_0.distcp").write_text("")
@@ -30,8 +30,8 @@ def chosen(folder, checkpoints, tracker):
         fill(store, step, kind)
     if tracker is not None:
         (folder / TRACKER).write_text(tracker)
-    journal = SimpleNamespace(event=lambda *args, **fields: None)
-    return choose(SimpleNamespace(kind="megatron"), Resume(), [], store, journal)
+    event_log = SimpleNamespace(event=lambda *args, **fields: None)
+    return choose(SimpleNamespace(kind="megatron"), Resume(), [], store, event_log)
 
 
 @pytest.mark.parametrize(

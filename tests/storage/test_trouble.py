@@ -14,14 +14,14 @@ from failslow.node.files import HandoverCleaner
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, Manifest
 from failslow.storage.lease import Lease
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 from tests.harness import wait_until
 
 
 def publish(store, generation, step):
     staged = store.staging(generation) / store.path(step).name
     staged.mkdir(parents=True)
-    manifest = Manifest(step=step, model={}, layout=Layout(), plan=Plan(), files={})
+    manifest = Manifest(step=step, model={}, layout=Topology(), plan=Plan(), files={})
     (staged / MANIFEST).write_text(manifest.model_dump_json())
     store.publish(generation, step)
 

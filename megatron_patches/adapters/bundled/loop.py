@@ -15,7 +15,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from failslow.protocol.orders import Facts
+from failslow.protocol.orders import TrainerInfo
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.topology.layout import even_split
 from megatron_patches.adapters.bundled import data
@@ -43,9 +43,9 @@ class Trainer:
     def __init__(self, channel: Channel) -> None:
         job, self._launch = channel.assignment.job, channel.assignment.launch
         assert job.trainer
-        self._settings, self._layout = job.trainer, job.layout
+        self._settings, self._topology = job.trainer, job.topology
         self._store = CheckpointStore(job.ckpt_dir)
-        self._replica = job.layout.replica_of(channel.rank)
+        self._replica = job.topology.replica_of(channel.rank)
         on_gpu = job.device == "cuda"
         cache = self._store.private / "data-cache"
         shared = self._launch.shared_checkpoints
@@ -59,7 +59,7 @@ class Trainer:
         self._session.catch_stop_signals()
 
         self._train_set, self._valid_set = data.build_datasets(self._settings, cache)
-        self._model = build_model(self._settings, job.layout, self._launch.plan.layers, on_gpu)
+        self._model = build_model(self._settings, job.topology, self._launch.plan.layers, on_gpu)
         self._optimizer = build_optimizer(self._settings, self._model)
         self._schedule = build_schedule(self._settings, self._optimizer)
         self._state = TrainingState([self._model], self._optimizer)
@@ -67,7 +67,7 @@ class Trainer:
         self._state_bytes = self._state.size()
         self._state.restore_scalars(self._state.scalars())
         self._checkpoints = Checkpoints(
-            self._session, self._model, self._optimizer, self._state.saved_size(job.layout.dp)
+            self._session, self._model, self._optimizer, self._state.saved_size(job.topology.dp)
         )
         self._guard = DivergenceGuard(self._session, [self._model], self._optimizer)
         self._step = self._consumed_samples = self._skipped_steps = 0
@@ -76,8 +76,8 @@ class Trainer:
 
     def run(self) -> NoReturn:
         settings, session = self._settings, self._session
-        facts = Facts(
-            layout=self._layout,
+        trainer_info = TrainerInfo(
+            topology=self._topology,
             plan=self._launch.plan,
             step=self._step,
             total_steps=settings.iter,
@@ -85,7 +85,7 @@ class Trainer:
             micro_batch_size=settings.micro_batch_size,
             resumes=True,
         )
-        session.ready(facts, layers_held([self._model]), self._state_bytes)
+        session.ready(trainer_info, layers_held([self._model]), self._state_bytes)
         while True:
             self._train_until_stopped()
             self._guard.check_state(self._step)
@@ -111,8 +111,8 @@ class Trainer:
         timeout = datetime.timedelta(minutes=_COLLECTIVE_TIMEOUT_MINUTES)
         dist.init_process_group("nccl" if on_gpu else "gloo", timeout=timeout)
         parallel_state.initialize_model_parallel(
-            self._layout.tp,
-            self._layout.pp,
+            self._topology.tp,
+            self._topology.pp,
             distributed_timeout_minutes=_COLLECTIVE_TIMEOUT_MINUTES,
             create_gloo_process_groups=False,
         )
@@ -163,7 +163,7 @@ class Trainer:
         self._step += 1
         self._consumed_samples += settings.global_batch_size
         loss = self._mean_loss(totals)
-        if loss is not None and dist.get_rank() == self._layout.world_size - 1:
+        if loss is not None and dist.get_rank() == self._topology.world_size - 1:
             self._log_step(loss, gradient_norm, time.monotonic() - began)
         loss = self._guard.check_step(
             self._step, loss, gradient_norm, not updated, lambda: not all(map(is_finite, totals))
@@ -174,7 +174,7 @@ class Trainer:
     def _validate(self) -> None:
         settings = self._settings
         size = settings.global_batch_size
-        shares = even_split(size // settings.micro_batch_size, self._layout.dp)
+        shares = even_split(size // settings.micro_batch_size, self._topology.dp)
         first = (self._step // settings.eval_interval - 1) * settings.eval_iters * size
         totals = []
         self._model.eval()
@@ -183,7 +183,7 @@ class Trainer:
                 totals += self._run_batch(self._valid_set, first + batch * size, shares)
         self._model.train()
         loss = self._mean_loss(totals)
-        if loss is not None and dist.get_rank() == self._layout.world_size - 1:
+        if loss is not None and dist.get_rank() == self._topology.world_size - 1:
             print(
                 f" validation loss at iteration {self._step} | lm loss value: {loss:.6E} |"
                 f" lm loss PPL: {math.exp(min(20, loss)):.6E} |",
@@ -213,7 +213,7 @@ class Trainer:
         if not totals:
             return None
         total = torch.stack(totals).double().sum(dim=0)
-        if self._layout.dp > 1:
+        if self._topology.dp > 1:
             dist.all_reduce(total, group=parallel_state.get_data_parallel_group())
         return (total[0] / total[1]).item()
 

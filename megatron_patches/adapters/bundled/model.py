@@ -20,7 +20,7 @@ from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_config import TransformerConfig
 
 from failslow.config.settings import TrainerSettings
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from megatron_patches.adapters.megatron_lm.arguments import pipeline_layout
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
@@ -36,7 +36,7 @@ def _precision(settings: TrainerSettings) -> dict[str, Any]:
 
 
 def build_model(
-    settings: TrainerSettings, layout: Layout, layers: Sequence[int], on_gpu: bool
+    settings: TrainerSettings, topology: Topology, layers: Sequence[int], on_gpu: bool
 ) -> DistributedDataParallel:
     use_engine = on_gpu and importlib.util.find_spec("transformer_engine") is not None
     config = TransformerConfig(
@@ -45,9 +45,9 @@ def build_model(
         num_attention_heads=settings.heads,
         hidden_dropout=settings.dropout,
         attention_dropout=settings.dropout,
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        pipeline_model_parallel_layout=pipeline_layout(layers) if layout.pp > 1 else None,
+        tensor_model_parallel_size=topology.tp,
+        pipeline_model_parallel_size=topology.pp,
+        pipeline_model_parallel_layout=pipeline_layout(layers) if topology.pp > 1 else None,
         pipeline_dtype=_DTYPES[settings.precision],
         use_cpu_initialization=not on_gpu,
         transformer_impl="transformer_engine" if use_engine else "local",
@@ -56,7 +56,7 @@ def build_model(
         batch_p2p_sync=False,
         **_precision(settings),
     )
-    block = _VOCABULARY_BLOCK * layout.tp
+    block = _VOCABULARY_BLOCK * topology.tp
     model = GPTModel(
         config=config,
         transformer_layer_spec=(

@@ -61,7 +61,7 @@ def flags_without_hooks(job: Job, given: Sequence[str]) -> list[str]:
     """What --tp, --pp and --ckpt-dir ask for, in flags that every release of Megatron has."""
     wanted: dict[str, object] = {
         f"--{kind}-model-parallel-size": size
-        for kind, size in (("tensor", job.layout.tp), ("pipeline", job.layout.pp))
+        for kind, size in (("tensor", job.topology.tp), ("pipeline", job.topology.pp))
         if size > 1
     }
     if job.settings.ckpt_dir and argument(given, "--save") is None:
@@ -92,7 +92,7 @@ class Arguments:
                 if hasattr(args, name):
                     self._set(name, value, flag)
         if job.kind == "megatron":
-            for kind, size in (("tensor", job.layout.tp), ("pipeline", job.layout.pp)):
+            for kind, size in (("tensor", job.topology.tp), ("pipeline", job.topology.pp)):
                 name = f"{kind}_model_parallel_size"
                 if getattr(args, name) not in (1, size):
                     raise UserError(

@@ -13,7 +13,7 @@ from megatron.core.num_microbatches_calculator import (
 from megatron.core.pipeline_parallel import schedules
 from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
 
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 from megatron_patches.adapters.megatron_lm import release, remedies
 from megatron_patches.adapters.megatron_lm.arguments import fits
 from megatron_patches.adapters.megatron_lm.shares import Feed, MeetingWatch
@@ -23,9 +23,9 @@ from megatron_patches.runtime.step_vote import on_any_rank
 class Balance:
     """Megatron's own count stays even, and with it the consumed samples and the learning rate."""
 
-    def __init__(self, layout: Layout, refusals: remedies.Refusals) -> None:
-        self._layout, self._refusals = layout, refusals
-        self._replica = layout.replica_of(dist.get_rank())
+    def __init__(self, topology: Topology, refusals: remedies.Refusals) -> None:
+        self._topology, self._refusals = topology, refusals
+        self._replica = topology.replica_of(dist.get_rank())
         self._feed: Feed | None = None
         self._foreign_loader = False
         self._watch: MeetingWatch | None = None
@@ -35,7 +35,7 @@ class Balance:
 
     def adopt(self, loader: Any) -> Any:
         """Returns what Megatron should read training batches from."""
-        if loader is None or "rebalance" in self._refusals or self._layout.dp == 1:
+        if loader is None or "rebalance" in self._refusals or self._topology.dp == 1:
             return loader
         if type(getattr(loader, "batch_sampler", None)) is not MegatronPretrainingSampler:
             self._foreign_loader = True
@@ -47,14 +47,16 @@ class Balance:
         """Call on all ranks, before the first step."""
         if get_current_global_batch_size() != release.setting("global_batch_size"):
             self._refuse("its batch size was still ramping up when these workers started")
-        if self._layout.dp > 1 and "rebalance" not in self._refusals:
+        if self._topology.dp > 1 and "rebalance" not in self._refusals:
             if on_any_rank(self._foreign_loader) | (not on_any_rank(self._feed is not None)):
                 self._refuse("its batches do not come from Megatron's sequential sampler")
         if "rebalance" in self._refusals:
             return
-        self.shares = self._in_force = (get_num_microbatches(),) * self._layout.dp
-        if self._layout.dp > 1:
-            self._watch = MeetingWatch(lambda rank: self._layout.replica_of(rank) == self._replica)
+        self.shares = self._in_force = (get_num_microbatches(),) * self._topology.dp
+        if self._topology.dp > 1:
+            self._watch = MeetingWatch(
+                lambda rank: self._topology.replica_of(rank) == self._replica
+            )
             self._weigh_losses_evenly()
             self.follow(wanted)
 

@@ -15,7 +15,7 @@ from megatron.training import arguments as megatron_arguments
 from megatron.training import initialize, training
 
 from failslow.errors import UserError
-from failslow.protocol.orders import Facts, Notice
+from failslow.protocol.orders import Notice, TrainerInfo
 from failslow.protocol.worker_messages import Ready
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
@@ -179,7 +179,7 @@ class Hooks:
         if job.kind == "megatron":
             # The agent took this job for one that can be asked to stop.
             refusals = dict.fromkeys(remedies.ALL, why)
-            channel.send(Ready(facts=Facts(layout=job.layout, refusals=refusals)))
+            channel.send(Ready(trainer_info=TrainerInfo(topology=job.topology, refusals=refusals)))
             _restore_stop_signals()
         if channel.rank == 0:
             message = (

@@ -15,9 +15,9 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.training import global_vars, training
 
 from failslow.errors import UserError
-from failslow.protocol.orders import Facts, Stop, Stopped
+from failslow.protocol.orders import Stop, Stopped, TrainerInfo
 from failslow.protocol.worker_messages import Ready
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 from megatron_patches.adapters.megatron_lm import loader_signals, release, remedies
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.balance import Balance
@@ -52,8 +52,8 @@ class Run:
         self._refusals, self._resume = arguments.refusals, channel.assignment.launch.resume
         args, self._session = self._args, Session(channel)
         tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
-        self._layout = Layout(tp, pp, dist.get_world_size() // (tp * pp))
-        self._balance = Balance(self._layout, self._refusals)
+        self._topology = Topology(tp, pp, dist.get_world_size() // (tp * pp))
+        self._balance = Balance(self._topology, self._refusals)
         self._split: tuple[int, ...] = ()
         self._held: tuple[int, ...] = ()
         self._state: TrainingState | None = None
@@ -82,7 +82,7 @@ class Run:
         if optimizer is not None and "handover" not in self._refusals:
             self._take_stock(model, optimizer)
         if self._saves and self._state:
-            self._saves.state_bytes = self._state.saved_size(self._layout.dp)
+            self._saves.state_bytes = self._state.saved_size(self._topology.dp)
         self._guard = DivergenceGuard(self._session, model, optimizer)
         if self._arguments.resumes_after is not None and not state_is_finite(model, optimizer):
             raise StateError("its weights or their moments are not finite")
@@ -124,7 +124,7 @@ class Run:
         if self._loop["optimizer"] is not None:
             instrument(session, self._loop["model"], self._loop["optimizer"])
         self._say("remedies", remedies.describe(self._refusals), bool(self._refusals))
-        session.ready(self._facts(), self._held, self._state_bytes)
+        session.ready(self._trainer_info(), self._held, self._state_bytes)
         if session.stop and self._step < release.setting("train_iters"):
             # A save stops this timer, which the loop would have started.
             timer = global_vars.get_timers()("interval-time", log_level=0)
@@ -163,7 +163,9 @@ class Run:
         loss = self._guard.check_step(step, loss, gradient_norm, skipped, self._own_loss_is_bad)
         if self._balance.judge_first_step():
             self._say("remedies", remedies.describe(self._refusals), warning=True)
-            ready = Ready(facts=self._facts(), layers=self._held, state_bytes=self._state_bytes)
+            ready = Ready(
+                trainer_info=self._trainer_info(), layers=self._held, state_bytes=self._state_bytes
+            )
             session.channel.send(ready)
         self._step, size = step, get_current_global_batch_size()
         tokens = size * self._args.seq_length if self._args.seq_length else None
@@ -289,12 +291,12 @@ class Run:
         """Learn the split from the layers that the script has really built."""
         self._held = layers_held(model)
         held = gather(self._held)
-        stages = [held[self._layout.rank_at(stage, 0)] for stage in range(self._layout.pp)]
+        stages = [held[self._topology.rank_at(stage, 0)] for stage in range(self._topology.pp)]
         in_order = [layer for stage in stages for layer in stage]
         if in_order != list(range(self._args.num_layers or 0)):
             why = "its stages do not hold one stack of Megatron's transformer layers in order"
             remedies.refuse(self._refusals, ["repartition"], why)
-            if self._layout.pp > 1:
+            if self._topology.pp > 1:
                 remedies.refuse(self._refusals, ["handover"], why)
             remedies.conclude(self._refusals)
         elif all(stages):
@@ -322,9 +324,9 @@ class Run:
     def _plan(self) -> Plan:
         return Plan(self._split, self._balance.shares)
 
-    def _facts(self) -> Facts:
-        return Facts(
-            layout=self._layout,
+    def _trainer_info(self) -> TrainerInfo:
+        return TrainerInfo(
+            topology=self._topology,
             plan=self._plan(),
             step=self._step,
             total_steps=release.setting("train_iters"),

@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 import torch.distributed as dist
 
-from failslow.protocol.orders import Facts, Remedy
+from failslow.protocol.orders import Remedy, TrainerInfo
 from failslow.protocol.worker_messages import Ready
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 from megatron_patches.adapters.pytorch.recorder import Recorder
 from megatron_patches.runtime.import_hook import after_import
 from megatron_patches.runtime.patching import surround
@@ -25,14 +25,14 @@ def attach(recorder: Recorder) -> None:
     after_import(_OPTIMIZERS, hooks.patch_optimizers)
 
 
-def layout() -> Layout | None:
+def topology() -> Topology | None:
     """That of megatron-core's process groups, if there are any and their ranks are in its order."""
     state = sys.modules.get("megatron.core.parallel_state")
     if not state or not state.model_parallel_is_initialized():
         return None
     groups = state.get_tensor_model_parallel_group(), state.get_pipeline_model_parallel_group()
     shards, stages = map(dist.get_process_group_ranks, groups)
-    found = Layout(len(shards), len(stages), dist.get_world_size() // (len(shards) * len(stages)))
+    found = Topology(len(shards), len(stages), dist.get_world_size() // (len(shards) * len(stages)))
     in_order = list(map(found.stage_of, stages)) == list(range(found.pp))
     return found if in_order and shards[-1] - shards[0] == found.tp - 1 else None
 
@@ -109,10 +109,12 @@ class _Hooks:
         if training and recorder.automatic and not self._described:
             self._described = True
             recorder.promise_steps()
-            if found := layout():
+            if found := topology():
                 refusals = dict.fromkeys(get_args(Remedy), OWN_LOOP)
-                facts = Facts(layout=found, plan=Plan(_split(chunks, found.pp)), refusals=refusals)
-                recorder.channel.send(Ready(facts=facts, layers=layers_held(chunks)))
+                trainer_info = TrainerInfo(
+                    topology=found, plan=Plan(_split(chunks, found.pp)), refusals=refusals
+                )
+                recorder.channel.send(Ready(trainer_info=trainer_info, layers=layers_held(chunks)))
 
     def _forward_begins(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         recorder = self._recorder

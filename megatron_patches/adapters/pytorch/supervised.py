@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from failslow import api
 from failslow.errors import UserError
-from failslow.protocol.orders import Facts, Remedy, Stopped
+from failslow.protocol.orders import Remedy, Stopped, TrainerInfo
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.pytorch import megatron_core
@@ -48,9 +48,9 @@ class _SupervisedRun(api.Run):
 @contextlib.contextmanager
 def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[api.Run]:
     recorder = pytorch.install()
-    megatron_layout = megatron_core.layout()
-    layout = megatron_layout or recorder.channel.assignment.job.layout
-    if layout.world_size > 1 and not dist.is_initialized():
+    megatron_layout = megatron_core.topology()
+    topology = megatron_layout or recorder.channel.assignment.job.topology
+    if topology.world_size > 1 and not dist.is_initialized():
         raise UserError("api.training() needs the process group. Call init_process_group first.")
     if not recorder.automatic:
         raise UserError("api.training() was called twice. Put all training inside one block.")
@@ -67,8 +67,8 @@ def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[api.
     early_exit = None
     with _stop_signals_caught(session):
         session.ready(
-            Facts(
-                layout=layout,
+            TrainerInfo(
+                topology=topology,
                 step=step,
                 total_steps=total_steps,
                 refusals=refusals,

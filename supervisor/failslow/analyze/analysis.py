@@ -18,7 +18,7 @@ class Analysis:
 
 def analyze_source(source: Source, visit: Callable[[Reading], None] | None = None) -> Analysis:
     """`visit` sees each reading, so that one pass can serve a chart as well."""
-    detector = Detector(source.layout)
+    detector = Detector(source.topology)
     episodes: list[Episode] = []
     points = 0
     try:

@@ -12,7 +12,7 @@ from failslow.analyze.text import chunks_of, read_lines
 from failslow.errors import UserError
 from failslow.measure.step import Cause, Episode, Step
 from failslow.runlog.rank_history import read_rank_history
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 FORMAT = 1
 STEPS_FILE = "steps.jsonl"
@@ -46,9 +46,9 @@ class RunFolder(Source):
         self.folder = folder
         self._steps_file = steps_file
         self._last_step = 0
-        self.layout = self._read_layout()
+        self.topology = self._read_layout()
 
-    def _read_layout(self) -> Layout | None:
+    def _read_layout(self) -> Topology | None:
         try:
             run = json.loads((self.folder / "run.json").read_bytes())
             if run["format"] > FORMAT:
@@ -58,7 +58,7 @@ class RunFolder(Source):
             sizes = [int(run["layout"][name]) for name in ("tp", "pp", "dp")]
         except (FileNotFoundError, *_MALFORMED):
             return None
-        return Layout(*sizes) if min(sizes) > 0 else None
+        return Topology(*sizes) if min(sizes) > 0 else None
 
     def _lines(self, file_name: str) -> Iterator[tuple[int, str]]:
         path = self.folder / file_name
@@ -71,7 +71,7 @@ class RunFolder(Source):
         layers, batches, placement = (
             _whole_numbers(fields.get(name)) for name in ("layers", "micro_batches", "placement")
         )
-        fits = self.layout and len(placement) == self.layout.world_size and min(placement) >= 0
+        fits = self.topology and len(placement) == self.topology.world_size and min(placement) >= 0
         return Plan(layers, batches, placement if fits else ())
 
     def readings(self) -> Iterator[Reading]:
@@ -98,7 +98,7 @@ class RunFolder(Source):
             while sample and sample[:2] < (step.generation, step.step):
                 sample = next(samples, None)
             if sample and sample[:2] == (step.generation, step.step):
-                size = self.layout.world_size if self.layout else math.inf
+                size = self.topology.world_size if self.topology else math.inf
                 step = replace(step, ranks=sample.ranks[sample.ranks["rank"] < size])
             self._last_step = step.step
             yield Reading(step, loss if math.isfinite(loss) else None)

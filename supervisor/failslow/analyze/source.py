@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from failslow.measure.step import Episode, Step
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 
 class Reading(NamedTuple):
@@ -18,7 +18,7 @@ class Source(ABC):
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.layout: Layout | None = None
+        self.topology: Topology | None = None
         self._notes: dict[str, tuple[int, int | None]] = {}
 
     @abstractmethod

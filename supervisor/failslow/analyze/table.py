@@ -17,17 +17,17 @@ import numpy as np
 from failslow.analyze.source import Reading, Source
 from failslow.errors import UserError
 from failslow.measure.step import RANK_ROW, Step, rank_rows
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 _MEASURES = tuple(name for name in RANK_ROW.names or () if RANK_ROW[name].kind == "f")
 COLUMNS = ("step", "time_ms", "loss", "batch_size", "rank", "dp_rank", "stage", *_MEASURES)
 CHUNK_ROWS = 2**14
-MOST_BYTES_TO_SORT = 2**25
-MOST_RANKS = 2**17
+MAX_BYTES_TO_SORT = 2**25
+MAX_RANKS = 2**17
 
 
 @dataclass(frozen=True)
-class ListedLayout(Layout):
+class ListedLayout(Topology):
     """A layout that a table spells out, in whatever order it numbers its ranks."""
 
     stages: Any = field(default=None, compare=False, repr=False)
@@ -70,9 +70,9 @@ class Table(Source):
                 " ".join([f"{self.name} has a header but no rows of step times.", *self.notes])
             )
         if places:
-            self.layout = _layout(places)
+            self.topology = _topology(places)
         shuffled = len(places) > 1 and rises + falls > 0.75 * count
-        fits = count * self._type.itemsize <= MOST_BYTES_TO_SORT
+        fits = count * self._type.itemsize <= MAX_BYTES_TO_SORT
         if falls and fits:
             # A restart repeats steps. Without repeats, the rows were only put in another order.
             steps = np.concatenate([chunk["step"] for chunk in self._chunks()])
@@ -84,10 +84,10 @@ class Table(Source):
             self.note("The rows were not in the order of their steps, and were sorted")
 
     def _note_places(self, chunk: np.ndarray, places: dict[int, tuple[float, float]]) -> None:
-        if chunk["rank"].max() >= MOST_RANKS:
+        if chunk["rank"].max() >= MAX_RANKS:
             raise UserError(
                 f"{self.name} names rank {chunk['rank'].max():.0f}. "
-                f"The rank column must hold global ranks, below {MOST_RANKS}."
+                f"The rank column must hold global ranks, below {MAX_RANKS}."
             )
         for row in chunk[np.unique(chunk["rank"], return_index=True)[1]]:
             stage = row["stage"] if "stage" in self._names else 0.0
@@ -111,7 +111,7 @@ class Table(Source):
             rows = np.concatenate([held, chunk])
             *whole, held = np.split(rows, np.flatnonzero(np.diff(rows["step"])) + 1)
             yield from whole
-            held = held[-MOST_RANKS:]
+            held = held[-MAX_RANKS:]
         yield held
 
     def _entries(self) -> Iterator[tuple[dict[str, float], np.ndarray | None]]:
@@ -153,7 +153,7 @@ class Table(Source):
             )
 
 
-def _layout(places: dict[int, tuple[float, float]]) -> ListedLayout:
+def _topology(places: dict[int, tuple[float, float]]) -> ListedLayout:
     ranks = np.array(sorted(places))
     listed = np.array([places[rank] for rank in ranks.tolist()])
     stages = np.unique(listed[:, 0], return_inverse=True)[1]

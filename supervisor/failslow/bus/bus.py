@@ -22,7 +22,7 @@ _REMEMBERED_RESULTS = 256
 _NUDGE = b"{}"
 
 
-class Board:
+class Bus:
     def __init__(self, client: redis.Redis) -> None:
         self._client = client
         self._written: dict[str, str | bytes] = {}

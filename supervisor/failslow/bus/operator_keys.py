@@ -39,7 +39,7 @@ class _Seen(NamedTuple):
     written: bool
 
 
-class Desk:
+class OperatorKeys:
     def __init__(self, client: redis.Redis, refuse: Callable[[Request, str], None]) -> None:
         self._client, self._refuse = client, refuse
         self._version: str | None = None

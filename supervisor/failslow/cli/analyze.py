@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 # With fewer step times than this, the detector has had no window to compare with a baseline.
-FEWEST_POINTS = 12
+MIN_POINTS = 12
 
 
 @click.command()
@@ -60,7 +60,7 @@ def _as_text(analysis: "Analysis") -> str:
         lines[0] += f" The usual step takes {analysis.healthy_ms:,.0f} ms."
     lines += [f"Note: {note}" for note in analysis.notes]
     if not analysis.episodes:
-        too_few = analysis.points < FEWEST_POINTS
+        too_few = analysis.points < MIN_POINTS
         lines.append("That is too few to judge." if too_few else "No sustained slowdown was found.")
     advised = set()
     for number, episode in enumerate(analysis.episodes, 1):

@@ -16,7 +16,7 @@ from failslow.config.job import Job, resolve
 from failslow.config.redaction import script_without_secrets, without_secrets
 from failslow.config.settings import Settings, TrainerSettings
 from failslow.config.sources import flag
-from failslow.control.state import bundled_facts
+from failslow.control.state import bundled_info
 from failslow.node.supervisor import supervise
 from failslow.node.telemetry.sensors import visible_gpus
 from failslow.node.workers import environment
@@ -85,10 +85,10 @@ def main(
 
 
 def _preview(job: Job) -> dict[str, Any]:
-    facts, node = bundled_facts(job), job.node_rank or 0
+    trainer_info, node = bundled_info(job), job.node_rank or 0
     launch = Launch(
         generation=1,
-        plan=facts.plan if facts else Plan(),
+        plan=trainer_info.plan if trainer_info else Plan(),
         resume=Resume(),
         rendezvous_addr=job.master_addr,
         rendezvous_port=0,

@@ -16,7 +16,7 @@ from failslow.cli.job_options import talks_to_job
 from failslow.control.status import Status, progress_line
 from failslow.detect.advice import advise, describe
 
-_MOST_ROWS = 32
+_MAX_ROWS = 32
 _WATCH_SECONDS = 1
 _OUTAGE_TURNS = 5
 _TIMES = {
@@ -88,14 +88,14 @@ def _short(counts: tuple[int, ...]) -> str:
 
 def _rank_table(workers: list[dict[str, Any]], suspects: set[int]) -> Table:
     table = Table(box=None, pad_edge=False)
-    if len(workers) > _MOST_ROWS:
-        table.caption = f"The {_MOST_ROWS} busiest of {len(workers)} ranks; --json has all"
+    if len(workers) > _MAX_ROWS:
+        table.caption = f"The {_MAX_ROWS} busiest of {len(workers)} ranks; --json has all"
         workers = sorted(
             workers, key=lambda w: (w["rank"] not in suspects, -(w.get("compute_ms") or 0))
         )
     for heading in ("Stage", "Replica", "Rank", "Node", "Layers", *_TIMES.values()):
         table.add_column(heading, justify="right")
-    for worker in sorted(workers[:_MOST_ROWS], key=lambda worker: worker["rank"]):
+    for worker in sorted(workers[:_MAX_ROWS], key=lambda worker: worker["rank"]):
         layers = worker["layers"]
         table.add_row(
             *(str(worker[name]) for name in ("stage", "replica", "rank", "node")),

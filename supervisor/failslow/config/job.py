@@ -14,7 +14,7 @@ from failslow.config.redaction import arguments_to_compare
 from failslow.config.settings import PRESETS, Settings, TrainerSettings
 from failslow.config.sources import flag, read_config, read_environment, validate
 from failslow.errors import UserError
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 DEFAULT_PARALLEL_SIZE = 2
 DEFAULT_MAX_RESTARTS = 3
@@ -28,7 +28,7 @@ class Job(BaseModel, frozen=True):
     trainer: TrainerSettings | None
     script: tuple[str, ...]
     device: Literal["cpu", "cuda"]
-    layout: Layout
+    topology: Topology
     nnodes: int
     node_rank: int | None
     """None on a spare."""
@@ -47,8 +47,8 @@ class Job(BaseModel, frozen=True):
             "failslow version": __version__,
             "nnodes": self.nnodes,
             "nproc_per_node": self.nproc_per_node,
-            "tp": self.layout.tp,
-            "pp": self.layout.pp,
+            "tp": self.topology.tp,
+            "pp": self.topology.pp,
             "device": self.device,
             "launcher": self.settings.launcher,
             "script": Path(self.script[0]).name if self.script else "the bundled trainer",
@@ -94,9 +94,9 @@ def resolve(
     device: Literal["cpu", "cuda"] = "cuda" if gpus else "cpu"
     if settings.device == "cuda" and not gpus:
         raise UserError("--device cuda was given, but no GPU is visible. Use --device cpu.")
-    layout = _arrange_ranks(settings, kind, script, nnodes, gpus)
+    topology = _arrange_ranks(settings, kind, script, nnodes, gpus)
 
-    nproc = layout.world_size // nnodes
+    nproc = topology.world_size // nnodes
     # Nodes that meet on loopback are one machine, and so may see the same GPUs.
     crowded = nproc > gpus or (nnodes > 1 and is_loopback(master_addr))
     shared_gpus = gpus if settings.share_gpu and crowded else 0
@@ -120,7 +120,7 @@ def resolve(
         preset = values.get("preset", "small" if shared_gpus else "gpu" if gpus else "cpu")
         defaults = PRESETS.get(str(preset), {})
         trainer = validate(TrainerSettings, defaults | values | {"preset": preset})
-        _check_trainer(trainer, layout, device)
+        _check_trainer(trainer, topology, device)
         if device == "cpu":
             why = "No GPU found" if settings.device == "auto" else "As asked"
             notes.append(f"{why}: training on the CPU with Gloo and the {preset} preset")
@@ -133,7 +133,7 @@ def resolve(
         trainer=trainer,
         script=tuple(script),
         device=device,
-        layout=layout,
+        topology=topology,
         nnodes=nnodes,
         node_rank=node_rank,
         master_addr=master_addr,
@@ -166,7 +166,7 @@ def _place_node(settings: Settings) -> tuple[int, int | None, str]:
 
 def _arrange_ranks(
     settings: Settings, kind: str, script: Sequence[str], nnodes: int, gpus: int
-) -> Layout:
+) -> Topology:
     sizes = []
     for name, option in (("tp", "tensor"), ("pp", "pipeline")):
         size = getattr(settings, name)
@@ -190,7 +190,7 @@ def _arrange_ranks(
             f"{nproc * nnodes} ranks ({nnodes} node(s) of {nproc}) do not divide by "
             f"tp x pp = {tp * pp}. Change --nproc-per-node, --tp or --pp."
         )
-    return Layout(tp, pp, nproc * nnodes // (tp * pp))
+    return Topology(tp, pp, nproc * nnodes // (tp * pp))
 
 
 def _checkpoint_folder(settings: Settings, megatron_script: Sequence[str]) -> Path | None:
@@ -201,26 +201,26 @@ def _checkpoint_folder(settings: Settings, megatron_script: Sequence[str]) -> Pa
     return folder.expanduser().absolute() if folder else None
 
 
-def _check_trainer(trainer: TrainerSettings, layout: Layout, device: str) -> None:
+def _check_trainer(trainer: TrainerSettings, topology: Topology, device: str) -> None:
     step = trainer.micro_batch_size
     rules = [
         (
-            trainer.layers >= layout.pp,
-            f"--layers {trainer.layers} leaves a stage of --pp {layout.pp} empty. Add layers.",
+            trainer.layers >= topology.pp,
+            f"--layers {trainer.layers} leaves a stage of --pp {topology.pp} empty. Add layers.",
         ),
         (
             trainer.hsize % trainer.heads == 0,
             f"--hsize {trainer.hsize} does not divide by --heads {trainer.heads}. Change either.",
         ),
         (
-            trainer.heads % layout.tp == 0,
-            f"--heads {trainer.heads} does not divide by --tp {layout.tp}. Change either.",
+            trainer.heads % topology.tp == 0,
+            f"--heads {trainer.heads} does not divide by --tp {topology.tp}. Change either.",
         ),
         (
-            trainer.global_batch_size % (step * layout.dp) == 0,
+            trainer.global_batch_size % (step * topology.dp) == 0,
             f"--global-batch-size {trainer.global_batch_size} does not divide by "
-            f"--micro-batch-size {step} x {layout.dp} replica(s). "
-            f"Use a multiple of {step * layout.dp}.",
+            f"--micro-batch-size {step} x {topology.dp} replica(s). "
+            f"Use a multiple of {step * topology.dp}.",
         ),
         (
             trainer.seq_length <= trainer.max_positions,

@@ -7,9 +7,9 @@ from functools import partial
 
 from failslow.config.job import Job
 from failslow.control import resume as resuming
-from failslow.control.state import Record, RunState
+from failslow.control.state import ControllerState, RunState
 from failslow.protocol.orders import Notice, Resume
-from failslow.runlog.event_log import Journal
+from failslow.runlog.event_log import EventLog
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import names_in
 from failslow.system.background import Background
@@ -31,8 +31,10 @@ class StartingPoint:
 class CheckpointFolder:
     """Nothing here waits for the disk, and no trouble with it is warned of twice."""
 
-    def __init__(self, job: Job, record: Record, journal: Journal, background: Background) -> None:
-        self._job, self._record, self._journal = job, record, journal
+    def __init__(
+        self, job: Job, state: ControllerState, event_log: EventLog, background: Background
+    ) -> None:
+        self._job, self._state, self._event_log = job, state, event_log
         self._store, self._background = CheckpointStore(job.ckpt_dir), background
         self._search: Future[StartingPoint] | None = None
         self._check: Future[bool] | None = None
@@ -44,10 +46,10 @@ class CheckpointFolder:
 
     def starting_point(self, least_generation: int, now: float) -> StartingPoint | None:
         """None until the disk has answered well. Raises NothingToResume."""
-        record = self._record
+        state = self._state
         if not self._search:
             self._searched_at = now
-            find = partial(self._find, least_generation, record.damaged, record.saved_step)
+            find = partial(self._find, least_generation, state.damaged, state.saved_step)
             self._search = self._background.submit(find)
             wait([self._search], _QUICK_ANSWER_SECONDS)
         if not self._search.done():
@@ -60,54 +62,56 @@ class CheckpointFolder:
         except OSError as error:
             self.cannot_read(str(error), now)
             return None
-        record.damaged = None
+        state.damaged = None
         return point if point.generation >= least_generation else None
 
     def cannot_read(self, problem: str, now: float) -> None:
-        record = self._record
-        record.unreadable_since, record.not_before = record.unreadable_since or now, now + 1
+        state = self._state
+        state.unreadable_since, state.not_before = state.unreadable_since or now, now + 1
         self._warn("storage_failed", f"Waiting for the checkpoint folder: {problem}")
-        record.storage_problem = problem
+        state.storage_problem = problem
 
     def hear(self, notice: Notice, now: float) -> None:
         """Take a worker's word on a save, or on the folder."""
-        record, launch, step = self._record, self._record.order.launch, notice.fields.get("step")
+        state, launch, step = self._state, self._state.order.launch, notice.fields.get("step")
         if notice.event != "checkpoint_saved":
             of_a_save = notice.event == "checkpoint_failed"
             return self._warn(notice.event, notice.message, always=of_a_save, **notice.fields)
-        self._journal.event(notice.event, notice.message, **notice.fields)
+        self._event_log.event(notice.event, notice.message, **notice.fields)
         if launch and launch.shared_checkpoints and isinstance(step, int):
-            record.saved_step, record.durable_at = step, now
-        if record.storage_problem:
-            record.storage_problem = ""
-            self._journal.event("storage_restored", "Checkpoints are being saved again", step=step)
+            state.saved_step, state.durable_at = step, now
+        if state.storage_problem:
+            state.storage_problem = ""
+            self._event_log.event(
+                "storage_restored", "Checkpoints are being saved again", step=step
+            )
 
-    def tend(self, state: RunState, now: float) -> None:
+    def tend(self, run_state: RunState, now: float) -> None:
         """Keep the run's own files in the folder, and have a deleted checkpoint saved again."""
-        record = self._record
+        state = self._state
         if self._check and not self._check.done():
             return
         if self._check and not self._check.exception() and self._check.result():
-            if record.saved_step and record.stepped and not record.storage_problem:
-                record.direct(save_id=record.order.directives.save_id + 1)
-                record.durable_at = 0
+            if state.saved_step and state.stepped and not state.storage_problem:
+                state.direct(save_id=state.order.directives.save_id + 1)
+                state.durable_at = 0
                 problem = f"The checkpoints in {self._store.folder} have gone"
                 self._warn("storage_failed", f"{problem}. Training goes on, and is saved again")
-        self._check, wanted = None, (record.generation, state)
+        self._check, wanted = None, (state.generation, run_state)
         if wanted != self._checked or now - self._checked_at > _CHECK_SECONDS:
             self._checked, self._checked_at = wanted, now
-            restore = partial(self._restore, *wanted, record.order.folder_token, record.saved_step)
+            restore = partial(self._restore, *wanted, state.order.folder_token, state.saved_step)
             self._check = self._background.submit(restore)
 
-    def close(self, state: RunState) -> None:
-        self._background.submit(partial(state.save, self._store))
+    def close(self, run_state: RunState) -> None:
+        self._background.submit(partial(run_state.save, self._store))
         self._background.flush(_CLOSE_SECONDS)
 
     def _warn(self, event: str, message: str, /, always: bool = False, **fields: object) -> None:
-        known = bool(self._record.storage_problem)
+        known = bool(self._state.storage_problem)
         if always or not known:
-            self._journal.event(event, message, None if known else "warning", **fields)
-        self._record.storage_problem = message
+            self._event_log.event(event, message, None if known else "warning", **fields)
+        self._state.storage_problem = message
 
     def _find(self, least: int, damaged: tuple[int, str] | None, saved_step: int) -> StartingPoint:
         store, fenced = self._store, self._store.fenced_generation()
@@ -120,8 +124,8 @@ class CheckpointFolder:
         if saved_step and not store.steps() and not self._has_damaged():
             raise OSError(f"the checkpoint of step {saved_step} has gone from {store.folder}")
         if damaged and damaged[0] in store.steps():
-            resuming.discard(store, *damaged, self._journal)
-        resume = resuming.choose(self._job, Resume(), [], store, self._journal)
+            resuming.discard(store, *damaged, self._event_log)
+        resume = resuming.choose(self._job, Resume(), [], store, self._event_log)
         manifest = store.read_manifest(resume.step) if resume.source == "disk" else None
         # Fresh weights depend on the split, and Megatron's own checkpoints may be tied to theirs.
         layers = (None if manifest.any_split else manifest.plan.layers) if manifest else ()
@@ -130,7 +134,7 @@ class CheckpointFolder:
     def _has_damaged(self) -> bool:
         return any(".damaged-" in name for name in names_in(self._store.folder))
 
-    def _restore(self, generation: int, state: RunState, token: str, saved_step: int) -> bool:
+    def _restore(self, generation: int, run_state: RunState, token: str, saved_step: int) -> bool:
         """True if the checkpoints have gone."""
         store, names = self._store, names_in(self._store.private)
         if f"token-{token}" not in names:
@@ -140,6 +144,6 @@ class CheckpointFolder:
         if store.fenced_generation() < generation:
             store.hand_fence_to(generation)
             self._claimed = generation
-        if (state != self._written or "state.json" not in names) and state.save(store):
-            self._written = state
+        if (run_state != self._written or "state.json" not in names) and run_state.save(store):
+            self._written = run_state
         return bool(saved_step) and not store.steps()

@@ -1,6 +1,6 @@
 """The controller's state machine: generations start, stop, fail and follow each other.
 
-It is told the time and reads the roster; all that it decides ends up in the record's order.
+It is told the time and reads the nodes' statuses; all that it decides ends up in the order.
 """
 
 from collections.abc import Callable, Mapping
@@ -10,13 +10,13 @@ from failslow.config.job import Job
 from failslow.control import outcome, recovery
 from failslow.control.checkpoint_folder import CheckpointFolder
 from failslow.control.launcher import CannotLaunch, Launcher
-from failslow.control.membership import Roster
+from failslow.control.membership import NodeMembership
 from failslow.control.recovery import Recovery
-from failslow.control.state import Divergence, Ending, Record, Stage
-from failslow.control.watchdog import Vigil
+from failslow.control.state import ControllerState, Divergence, Ending, JobState
+from failslow.control.watchdog import Watchdog
 from failslow.measure.step import Communicator, Step
 from failslow.protocol.orders import Failure, NodeStatus, Resume, Stop, Stopped, Workers
-from failslow.runlog.event_log import Journal
+from failslow.runlog.event_log import EventLog
 from failslow.topology.layout import Plan
 
 _DIAGNOSIS_SECONDS = 10
@@ -49,112 +49,113 @@ class Lifecycle:
     def __init__(
         self,
         job: Job,
-        record: Record,
-        roster: Roster,
-        vigil: Vigil,
-        journal: Journal,
+        state: ControllerState,
+        membership: NodeMembership,
+        watchdog: Watchdog,
+        event_log: EventLog,
         listener: Listener,
         folder: CheckpointFolder,
     ) -> None:
-        self._job, self._record, self._roster, self._vigil = job, record, roster, vigil
-        self._journal, self._listener = journal, listener
+        self._job, self._state, self._membership, self._watchdog = job, state, membership, watchdog
+        self._event_log, self._listener = event_log, listener
         self._folder = folder
-        self._launcher = Launcher(job, record, folder, lambda: listener.settle(None))
+        self._launcher = Launcher(job, state, folder, lambda: listener.settle(None))
         self._now = 0.0
 
     def tick(self, now: float) -> None:
         """Go as far as the nodes' latest statuses allow."""
-        self._now, record = now, self._record
-        handlers: dict[Stage, Callable[[], None]] = {
-            Stage.GATHERING: self._gather,
-            Stage.STARTING: self._watch,
-            Stage.RUNNING: self._watch,
-            Stage.STOPPING: self._watch,
-            Stage.DIAGNOSING: self._diagnose,
-            Stage.CLEARING: self._clear,
+        self._now, state = now, self._state
+        handlers: dict[JobState, Callable[[], None]] = {
+            JobState.GATHERING: self._gather,
+            JobState.STARTING: self._watch,
+            JobState.RUNNING: self._watch,
+            JobState.STOPPING: self._watch,
+            JobState.DIAGNOSING: self._diagnose,
+            JobState.CLEARING: self._clear,
         }
-        while (stage := record.stage) in handlers:
+        while (stage := state.job_state) in handlers:
             self._muster()
-            if record.stage == stage:
+            if state.job_state == stage:
                 handlers[stage]()
-            if record.stage == stage:
+            if state.job_state == stage:
                 break
 
     def step_finished(self, step: Step) -> None:
-        record = self._record
-        record.step = step.step
-        if step.step > record.furthest_step:
-            record.furthest_step, record.strikes, record.first_failure = step.step, 0, ""
-        first = not record.stepped
+        state = self._state
+        state.step = step.step
+        if step.step > state.furthest_step:
+            state.furthest_step, state.failures_in_a_row, state.first_failure = step.step, 0, ""
+        first = not state.stepped
         if first:
-            record.stepped, record.resume, record.unreadable_since = True, Resume(), None
-            record.instruct(keep_handover=0)
-            if record.stage == Stage.STARTING:
-                self._enter(Stage.RUNNING)
-        if record.active and record.target == step.plan and (first or record.order.stop == Stop.NO):
-            if record.active.action == "rebalance" or first:
-                record.adopt(step.plan)
+            state.stepped, state.resume, state.unreadable_since = True, Resume(), None
+            state.instruct(keep_handover=0)
+            if state.job_state == JobState.STARTING:
+                self._enter(JobState.RUNNING)
+        if state.active and state.target == step.plan and (first or state.order.stop == Stop.NO):
+            if state.active.action == "rebalance" or first:
+                state.adopt(step.plan)
                 self._listener.settle(None)
 
     def restart(self, stop: Stop) -> None:
         """Stop the workers in order, so that the next generation can take the record's target."""
-        record = self._record
-        new_split = bool(record.target and record.target.layers != record.plan.layers)
-        record.instruct(stop=max(stop, record.order.stop), new_split=new_split)
-        self._enter(Stage.STOPPING)
+        state = self._state
+        new_split = bool(state.target and state.target.layers != state.plan.layers)
+        state.instruct(stop=max(stop, state.order.stop), new_split=new_split)
+        self._enter(JobState.STOPPING)
 
     def end(self, ending: Ending) -> None:
         """Save and exit. A signal's deadline overrides an ending that has none."""
-        record = self._record
-        if record.ending and (record.ending.signal or not ending.signal):
+        state = self._state
+        if state.ending and (state.ending.signal or not ending.signal):
             return
-        record.ending = ending
-        self._journal.event("stop_requested", f"{ending.reason}: saving", reason=ending.reason)
-        record.instruct(stop=Stop.SAVE, new_split=False, stop_signal=ending.signal)
-        if record.stage == Stage.RUNNING:
-            self._enter(Stage.STOPPING)
+        state.ending = ending
+        self._event_log.event("stop_requested", f"{ending.reason}: saving", reason=ending.reason)
+        state.instruct(stop=Stop.SAVE, new_split=False, stop_signal=ending.signal)
+        if state.job_state == JobState.RUNNING:
+            self._enter(JobState.STOPPING)
 
     def stop_declined(self, problem: str) -> None:
         """The workers could put their state nowhere, and so train on."""
-        record, ending = self._record, self._record.ending
-        if record.order.stop == Stop.NO or record.stage not in (Stage.STARTING, Stage.STOPPING):
+        state, ending = self._state, self._state.ending
+        if state.order.stop == Stop.NO or state.job_state not in (
+            JobState.STARTING,
+            JobState.STOPPING,
+        ):
             return
         if not (ending and ending.problem):
-            self._journal.event("stop_declined", problem, None, step=record.step)
+            self._event_log.event("stop_declined", problem, None, step=state.step)
         if ending and ending.signal:
             # They go on trying for as long as the grace lasts.
-            record.ending = ending.model_copy(update={"problem": problem})
+            state.ending = ending.model_copy(update={"problem": problem})
             return
-        record.ending = None
-        record.instruct(stop=Stop.NO, new_split=False, stop_signal=0)
-        self._enter(Stage.RUNNING if record.stepped else Stage.STARTING)
+        state.ending = None
+        state.instruct(stop=Stop.NO, new_split=False, stop_signal=0)
+        self._enter(JobState.RUNNING if state.stepped else JobState.STARTING)
         self._give_up_target(problem)
 
     def exit(self, code: int, reason: str) -> None:
-        self._roster.dismiss_outsiders(code, reason)
-        dismissed = dict(self._roster.dismissed)
-        self._record.instruct(
-            intent="exit", exit_code=code, exit_reason=reason, dismissed=dismissed
-        )
-        self._enter(Stage.ENDED)
+        self._membership.dismiss_outsiders(code, reason)
+        dismissed = dict(self._membership.dismissed)
+        self._state.instruct(intent="exit", exit_code=code, exit_reason=reason, dismissed=dismissed)
+        self._enter(JobState.ENDED)
 
-    def _enter(self, stage: Stage) -> None:
-        self._record.stage, self._record.entered_at = stage, self._now
+    def _enter(self, stage: JobState) -> None:
+        self._state.job_state, self._state.entered_at = stage, self._now
 
     def _muster(self) -> None:
-        record, roster = self._record, self._roster
-        roster.admit(self._now, vacancies_open=record.stage == Stage.GATHERING)
-        conflicts, roster.conflicts = roster.conflicts, []
+        state, membership = self._state, self._membership
+        membership.admit(self._now, vacancies_open=state.job_state == JobState.GATHERING)
+        conflicts, membership.conflicts = membership.conflicts, []
         for conflict in conflicts:
-            self._journal.event("node_refused", conflict, "warning", reason=conflict)
-        while roster.warnings:
-            self._journal.event("arguments_differ", roster.warnings.pop(0), "warning")
-        record.instruct(members=tuple(roster.members), dismissed=dict(roster.dismissed))
-        if status := roster.signalled():
+            self._event_log.event("node_refused", conflict, "warning", reason=conflict)
+        while membership.warnings:
+            self._event_log.event("arguments_differ", membership.warnings.pop(0), "warning")
+        state.instruct(members=tuple(membership.members), dismissed=dict(membership.dismissed))
+        if status := membership.signalled():
             number, deadline = status.signal, self._now + self._job.settings.grace
             reason = f"Stopped by signal {number} on {status.host}"
             self.end(Ending(code=128 + number, reason=reason, signal=number, deadline=deadline))
-        ending = record.ending
+        ending = state.ending
         if conflicts and not self._under_way():
             self.exit(2, conflicts[0])
         elif ending and ending.deadline and self._now > ending.deadline:
@@ -166,12 +167,12 @@ class Lifecycle:
                 self.exit(ending.code or 1, f"{ending.reason}. {late}")
 
     def _under_way(self) -> bool:
-        return bool(self._record.generation) or self._roster.has_veterans()
+        return bool(self._state.generation) or self._membership.has_veterans()
 
     def _end_without_saving(self, ending: Ending) -> None:
         """No workers hold any state that could be saved."""
-        saved = self._record.saved_step
-        made = max(self._record.step, self._record.furthest_step)
+        saved = self._state.saved_step
+        made = max(self._state.step, self._state.furthest_step)
         if made <= saved or self._job.kind == "script":
             return self.exit(ending.code, f"{ending.reason}, with nothing new to save")
         lost = f"steps {saved + 1} to {made} were lost in a failure before it"
@@ -181,40 +182,40 @@ class Lifecycle:
         """By node; None where the current generation has not been heard of."""
         return [
             status.workers
-            if status and status.workers.generation == self._record.generation
+            if status and status.workers.generation == self._state.generation
             else None
-            for status in self._roster.statuses()
+            for status in self._membership.statuses()
         ]
 
     def _gather(self) -> None:
-        record, roster, now = self._record, self._roster, self._now
-        absent = roster.absent(now)
-        if record.ending and (absent or record.resume.source != "memory"):
-            return self._end_without_saving(record.ending)
+        state, membership, now = self._state, self._membership, self._now
+        absent = membership.absent(now)
+        if state.ending and (absent or state.resume.source != "memory"):
+            return self._end_without_saving(state.ending)
         for node in absent if self._under_way() else ():
             farewell = (1, f"Node {node} was replaced by a spare while it was cut off")
-            if host := roster.swap_in_spare(node, now, farewell):
+            if host := membership.swap_in_spare(node, now, farewell):
                 self._announce_spare(node, host)
                 return self._muster()
-        if absent and now - record.entered_at > self._job.settings.join_timeout:
+        if absent and now - state.entered_at > self._job.settings.join_timeout:
             return self.exit(
                 1,
                 f"Node rank(s) {absent} did not join within {self._job.settings.join_timeout:g} s. "
                 "Start them with the same command, or raise --join-timeout",
             )
-        self._vigil.waiting_for(absent, now - record.entered_at)
-        nodes = [status for status in roster.statuses() if status]
-        if absent or len(nodes) < self._job.nnodes or now < record.not_before:
+        self._watchdog.waiting_for(absent, now - state.entered_at)
+        nodes = [status for status in membership.statuses() if status]
+        if absent or len(nodes) < self._job.nnodes or now < state.not_before:
             return
-        if any(node.order_seen != record.order.serial or node.workers.alive for node in nodes):
+        if any(node.order_seen != state.order.serial or node.workers.alive for node in nodes):
             return
         shared = all(node.shares_checkpoints for node in nodes)
-        if shared or record.generation or roster.settled_for(now) > _TOKEN_SECONDS:
+        if shared or state.generation or membership.settled_for(now) > _TOKEN_SECONDS:
             self._launch(nodes, shared)
 
     def _announce_spare(self, node: int, host: str) -> None:
         message = f"The spare on {host} takes the place of node {node}"
-        self._journal.event("node_replaced", message, node=node, host=host)
+        self._event_log.event("node_replaced", message, node=node, host=host)
         self._listener.node_replaced(node)
 
     def _launch(self, nodes: list[NodeStatus], shared: bool) -> None:
@@ -223,13 +224,13 @@ class Lifecycle:
         except CannotLaunch as error:
             return self.exit(1, str(error))
         if launched:
-            self._vigil.launching(nodes, shared)
-            self._vigil.deadlines.restart(self._now)
-            self._enter(Stage.STARTING)
+            self._watchdog.launching(nodes, shared)
+            self._watchdog.deadlines.restart(self._now)
+            self._enter(JobState.STARTING)
 
     def _watch(self) -> None:
-        record, workers = self._record, self._workers()
-        self._vigil.learn_facts(workers)
+        state, workers = self._state, self._workers()
+        self._watchdog.learn_trainer(workers)
         stops = [each.stopped if each else None for each in workers]
         if all(stops):
             # A trainer that has finished may still have its own things to write.
@@ -239,135 +240,133 @@ class Lifecycle:
             return self._begin_clearing()
         if self._has_nothing_left_to_do(workers):
             return self._begin_clearing()
-        nothing_to_save = not record.stepped and record.resume.source != "memory"
-        if record.ending and nothing_to_save and record.facts and record.facts.resumes:
-            if not any(each and each.facts for each in workers):
-                return self._end_without_saving(record.ending)
-        match self._vigil.look(workers, self._now):
+        nothing_to_save = not state.stepped and state.resume.source != "memory"
+        if state.ending and nothing_to_save and state.trainer_info and state.trainer_info.resumes:
+            if not any(each and each.trainer_info for each in workers):
+                return self._end_without_saving(state.ending)
+        match self._watchdog.look(workers, self._now):
             case "lost":
                 self._begin_clearing()
             case "hang" if outcome.first_exit(workers):
                 self._begin_clearing()
             case "hang":
-                record.instruct(intent="diagnose")
-                self._enter(Stage.DIAGNOSING)
+                state.instruct(intent="diagnose")
+                self._enter(JobState.DIAGNOSING)
 
     def _has_nothing_left_to_do(self, workers: list[Workers | None]) -> bool:
-        record, secured = self._record, outcome.secured_state(workers)
+        state, secured = self._state, outcome.secured_state(workers)
         if any(each and each.diverged for each in workers):
-            record.clear_at = record.clear_at or self._now + _DIVERGED_SECONDS
+            state.clear_at = state.clear_at or self._now + _DIVERGED_SECONDS
         elif secured and (self._job.trainer or not (secured.finished or secured.own_reason)):
             patience = min(_LEAVING_SECONDS, self._job.settings.phase_timeout or _LEAVING_SECONDS)
-            record.clear_at = record.clear_at or self._now + patience
-        elif self._vigil.deadlines.quiet(self._now) > _STRANDED_SECONDS:
+            state.clear_at = state.clear_at or self._now + patience
+        elif self._watchdog.deadlines.quiet(self._now) > _STRANDED_SECONDS:
             if outcome.first_exit(workers):
                 return bool(outcome.awaited_exit(workers, self._listener.communicators()))
-        return bool(record.clear_at and self._now >= record.clear_at)
+        return bool(state.clear_at and self._now >= state.clear_at)
 
     def _diagnose(self) -> None:
         workers = self._workers()
         answered = all(each and (each.diagnosis or not each.alive) for each in workers)
-        if answered or self._now - self._record.entered_at > _DIAGNOSIS_SECONDS:
-            self._vigil.name_hang(workers)
+        if answered or self._now - self._state.entered_at > _DIAGNOSIS_SECONDS:
+            self._watchdog.name_hang(workers)
             self._begin_clearing()
 
     def _begin_clearing(self) -> None:
-        self._record.instruct(intent="clear")
-        self._enter(Stage.CLEARING)
+        self._state.instruct(intent="clear")
+        self._enter(JobState.CLEARING)
 
     def _clear(self) -> None:
-        record = self._record
-        absent = self._roster.absent(self._now)
-        for node, status in enumerate(self._roster.statuses()):
+        state = self._state
+        absent = self._membership.absent(self._now)
+        for node, status in enumerate(self._membership.statuses()):
             if node not in absent:
-                if not status or status.order_seen != record.order.serial or status.workers.alive:
-                    if self._now - record.entered_at > self._job.settings.join_timeout:
+                if not status or status.order_seen != state.order.serial or status.workers.alive:
+                    if self._now - state.entered_at > self._job.settings.join_timeout:
                         self.exit(1, f"Node {node} has workers that cannot be killed. Reboot it")
                     return
         self._listener.generation_cleared()
         workers = self._workers()
-        self._enter(Stage.GATHERING)
-        layout = record.facts.layout if record.facts else self._job.layout
-        if found := outcome.divergence(workers, layout):
+        self._enter(JobState.GATHERING)
+        topology = state.trainer_info.topology if state.trainer_info else self._job.topology
+        if found := outcome.divergence(workers, topology):
             self._after_divergence(found)
         elif stopped := self._how_it_stopped(workers):
             if any(each and each.failures for each in workers):
-                self._vigil.name_failure(workers, absent)
+                self._watchdog.name_failure(workers, absent)
             self._after_stop(stopped)
         else:
-            story, failure = self._vigil.name_failure(outcome.blame_early_exit(workers), absent)
-            self._recover(recovery.after_failure(self._job, record, story, failure), failure)
+            story, failure = self._watchdog.name_failure(outcome.blame_early_exit(workers), absent)
+            self._recover(recovery.after_failure(self._job, state, story, failure), failure)
 
     def _how_it_stopped(self, workers: list[Workers | None]) -> Stopped | None:
         """None if the generation has failed."""
         stops = [each.stopped for each in workers if each and each.stopped]
         whole = len(stops) == len(workers)
         stopped = max(stops, key=lambda each: each.problem) if whole else None
-        stopped = (
-            stopped or outcome.secured_state(workers) or outcome.saved_as_ordered(self._record)
-        )
+        stopped = stopped or outcome.secured_state(workers) or outcome.saved_as_ordered(self._state)
         if stopped and stopped.finished and not self._job.trainer:
             # A script may have been in the middle of its work after training, such as an export.
             return stopped if whole and not any(each and each.alive for each in workers) else None
         return stopped
 
     def _after_stop(self, stopped: Stopped) -> None:
-        record, launch = self._record, self._record.order.launch
+        state, launch = self._state, self._state.order.launch
         assert launch
-        record.step = stopped.step or record.step
+        state.step = stopped.step or state.step
         if stopped.state == "memory" or (stopped.state == "disk" and not launch.shared_checkpoints):
-            record.resume = Resume(source="memory", step=record.step, generation=record.generation)
+            state.resume = Resume(source="memory", step=state.step, generation=state.generation)
         elif stopped.state == "disk":
-            record.resume, record.saved_step = Resume(), record.step
-        record.instruct(keep_handover=record.resume.generation)
-        self._recover(recovery.after_stop(self._job, record, stopped))
+            state.resume, state.saved_step = Resume(), state.step
+        state.instruct(keep_handover=state.resume.generation)
+        self._recover(recovery.after_stop(self._job, state, stopped))
 
     def _after_divergence(self, found: Divergence) -> None:
         # An earlier one still stands if the job has not got past it.
-        found.rolled_back = bool(self._record.divergence)
-        decided = recovery.after_divergence(self._job, self._record, found)
-        self._record.divergence = found.model_copy(update={"rolled_back": True})
+        found.rolled_back = bool(self._state.divergence)
+        decided = recovery.after_divergence(self._job, self._state, found)
+        self._state.divergence = found.model_copy(update={"rolled_back": True})
         if decided.diverged:
-            self._journal.event("loss_diverged", decided.reason, None, **found.model_dump())
+            self._event_log.event("loss_diverged", decided.reason, None, **found.model_dump())
         else:
             message = f"At step {found.step}, {found.reason}"
-            self._journal.event("loss_not_finite", message, "warning", **found.model_dump())
+            self._event_log.event("loss_not_finite", message, "warning", **found.model_dump())
         self._recover(decided)
 
     def _recover(self, decided: Recovery, failure: Failure | None = None) -> None:
-        record, launch = self._record, self._record.order.launch
+        state, launch = self._state, self._state.order.launch
         assert launch
         if decided.exit_code is not None:
             return self.exit(decided.exit_code, decided.reason)
         if decided.runs_on_success:
-            return self._enter(Stage.FINISHING)
-        record.reason, record.not_before = decided.reason, self._now + decided.back_off_seconds
+            return self._enter(JobState.FINISHING)
+        state.reason, state.not_before = decided.reason, self._now + decided.back_off_seconds
         if decided.counts_as_failure:
-            record.strikes += 1
-            record.first_failure = record.first_failure or decided.reason
+            state.failures_in_a_row += 1
+            state.first_failure = state.first_failure or decided.reason
         if decided.refusal:
             self._give_up_target(decided.refusal, decided.out_of_memory)
         if decided.reverts_plan:
-            given_up, record.plan = record.plan, record.fallbacks.pop()
-            self._listener.ran_out_of_memory(given_up, record.plan)
+            given_up, state.plan = state.plan, state.fallbacks.pop()
+            self._listener.ran_out_of_memory(given_up, state.plan)
         if decided.checkpoint_damaged and failure:
-            record.damaged = (launch.resume.step, failure.summary)
+            state.damaged = (launch.resume.step, failure.summary)
         if decided.checkpoint_unreadable and failure:
             self._folder.cannot_read(failure.summary, self._now)
         if decided.drops_memory:
-            record.resume = Resume()
+            state.resume = Resume()
         if decided.swaps_drained_nodes:
             self._swap_drained_nodes()
 
     def _swap_drained_nodes(self) -> None:
-        assert self._record.active
-        for node in self._record.active.nodes:
+        assert self._state.active
+        for node in self._state.active.nodes:
             farewell = (0, f"Node {node} has been drained; a spare has taken its place")
-            if host := self._roster.swap_in_spare(node, self._now, farewell):
+            if host := self._membership.swap_in_spare(node, self._now, farewell):
                 self._announce_spare(node, host)
             else:
                 return self._give_up_target("The spare has gone")
 
     def _give_up_target(self, why: str, out_of_memory: bool = False) -> None:
-        self._record.target = None
+        self._state.target = None
         self._listener.settle(why, out_of_memory)

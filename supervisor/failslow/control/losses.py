@@ -3,59 +3,66 @@
 import math
 
 from failslow.config.job import Job
-from failslow.control.membership import Roster
+from failslow.control.membership import NodeMembership
 from failslow.control.recovery import divergence_advice
-from failslow.control.state import Divergence, Record
+from failslow.control.state import ControllerState, Divergence
 from failslow.control.steps import FinishedStep
 from failslow.detect.finding import name_ranks
 from failslow.detect.loss import SpikeWatch
 from failslow.protocol.orders import Notice
-from failslow.runlog.event_log import Journal
+from failslow.runlog.event_log import EventLog
 
 
 class LossWatch:
-    def __init__(self, job: Job, record: Record, roster: Roster, journal: Journal) -> None:
-        self._job, self._record, self._roster, self._journal = job, record, roster, journal
+    def __init__(
+        self, job: Job, state: ControllerState, membership: NodeMembership, event_log: EventLog
+    ) -> None:
+        self._job, self._state, self._membership, self._event_log = (
+            job,
+            state,
+            membership,
+            event_log,
+        )
         self._spikes = SpikeWatch()
         self._told_in = 0
 
     def hear(self, notice: Notice) -> None:
         """Each rank of a script that reports no loss says so. Once a generation is enough."""
-        if self._told_in != self._record.generation:
-            self._told_in = self._record.generation
-            self._journal.event(notice.event, notice.message, "warning", **notice.fields)
+        if self._told_in != self._state.generation:
+            self._told_in = self._state.generation
+            self._event_log.event(notice.event, notice.message, "warning", **notice.fields)
 
     def observe(self, finished: FinishedStep) -> None:
-        record, step, loss = self._record, finished.measured.step, finished.loss
+        state, step, loss = self._state, finished.measured.step, finished.loss
         if loss is None:
             return
         if not math.isfinite(loss):
             # Megatron's ranks hold still instead, so this is a script that trains on.
-            if not record.divergence:
+            if not state.divergence:
                 reason = "the loss is not finite"
                 found = Divergence(step=step, ranks=finished.not_finite, reason=reason)
-                record.divergence = found
-                message = divergence_advice(self._job, record, found)
-                self._journal.event("loss_diverged", message, "warning", **found.model_dump())
+                state.divergence = found
+                message = divergence_advice(self._job, state, found)
+                self._event_log.event("loss_diverged", message, "warning", **found.model_dump())
             return
         # Only the step after it shows that its update was finite too.
-        if record.divergence and finished.whole and step > record.divergence.step:
+        if state.divergence and finished.whole and step > state.divergence.step:
             self.forget_divergence()
         if spike := self._spikes.add(step, loss):
-            self._journal.event("loss_spiked", spike, "warning", step=step, loss=loss)
+            self._event_log.event("loss_spiked", spike, "warning", step=step, loss=loss)
 
     def forget_divergence(self) -> None:
         """The job has got past it."""
-        passed, self._record.divergence = self._record.divergence, None
+        passed, self._state.divergence = self._state.divergence, None
         if not (passed and passed.rolled_back):
             return
-        slots = map(self._record.plan.slot_of, passed.ranks)
+        slots = map(self._state.plan.slot_of, passed.ranks)
         nodes = sorted({slot // self._job.nproc_per_node for slot in slots})
-        hosts = list(dict.fromkeys(s.host for s in map(self._roster.status, nodes) if s))
+        hosts = list(dict.fromkeys(s.host for s in map(self._membership.status, nodes) if s))
         message = (
             f"Step {passed.step} was finite when it was made again, so the hardware of "
             f"{name_ranks(passed.ranks)} may be faulty. Have {', '.join(hosts[:8])} checked"
         )
-        self._journal.event(
+        self._event_log.event(
             "loss_recovered", message, "warning", step=passed.step, ranks=passed.ranks, hosts=hosts
         )

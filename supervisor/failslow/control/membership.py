@@ -22,7 +22,7 @@ def _name(status: NodeStatus) -> str:
     return f"{'A spare' if status.node is None else f'Node {status.node}'} ({status.host})"
 
 
-class Roster:
+class NodeMembership:
     def __init__(self, job: Job, host_agent: str, members: tuple[str, ...], now: float) -> None:
         self._job, self._host_agent = job, host_agent
         self._fingerprint, self._arguments = job.fingerprint(), job.comparable_arguments()

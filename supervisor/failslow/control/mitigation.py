@@ -7,17 +7,17 @@ from collections.abc import Callable, Iterable
 
 from failslow.config.job import Job
 from failslow.control.requests import Request
-from failslow.control.state import Record, Stage
+from failslow.control.state import ControllerState, JobState
 from failslow.control.timing_windows import TimingWindows
 from failslow.detect.advice import advise, describe
 from failslow.detect.detector import Detector
 from failslow.detect.finding import name_ranks
 from failslow.detect.hardware import judge, preflight_test
 from failslow.measure.step import Episode, HardwareResult, HardwareTest, Step
-from failslow.plan.policy import Decision, Options, Policy
+from failslow.plan.policy import AllowedActions, Decision, Policy
 from failslow.protocol.orders import Timings
-from failslow.runlog.event_log import Journal
-from failslow.topology.layout import Layout, Plan
+from failslow.runlog.event_log import EventLog
+from failslow.topology.layout import Plan, Topology
 
 # A test whose result has not come by then was lost with a message.
 _MAX_STEPS_FOR_A_TEST = 100
@@ -51,72 +51,76 @@ def _left_out(parts: Iterable[Timings]) -> str:
     return " ".join(f"On {name_ranks(each)}, {reason}." for reason, each in ranks.items())
 
 
-class Analyst:
+class Mitigation:
     def __init__(
-        self, job: Job, record: Record, journal: Journal, submit: Callable[[Request], None]
+        self,
+        job: Job,
+        state: ControllerState,
+        event_log: EventLog,
+        submit: Callable[[Request], None],
     ) -> None:
-        self._job, self._record, self._journal, self._submit = job, record, journal, submit
+        self._job, self._state, self._event_log, self._submit = job, state, event_log, submit
         self._detector: Detector | None = None
         self._policy: Policy | None = None
-        self._watched: Layout | None = None
-        self._held = False
+        self._watched: Topology | None = None
+        self._operator_pinned = False
         self._decision: Decision | None = None
         self._timings: dict[int, Timings] = {}
         self._windows = TimingWindows()
         self._preflight_id = self._steps_since_asked = 0
         self.advice = ""
         """The latest plan, while a slowdown is open."""
-        if job.settings.preflight and not record.generation:
-            self._preflight_id = self._ask_for(preflight_test(job.layout))
+        if job.settings.preflight and not state.generation:
+            self._preflight_id = self._ask_for(preflight_test(job.topology))
 
     @property
     def episodes(self) -> tuple[Episode, ...]:
         return self._detector.open_episodes if self._detector else ()
 
-    def observe(self, step: Step, options: Options) -> None:
-        facts = self._record.facts
-        layout = facts.layout if facts else self._job.layout
+    def observe(self, step: Step, allowed: AllowedActions) -> None:
+        trainer_info = self._state.trainer_info
+        topology = trainer_info.topology if trainer_info else self._job.topology
         # A script's first step can overtake its word on how its ranks are arranged.
-        if not self._detector or not self._policy or layout != self._watched:
-            self._watched = layout
-            can_test = bool(facts and "test" not in facts.refusals)
+        if not self._detector or not self._policy or topology != self._watched:
+            self._watched = topology
+            can_test = bool(trainer_info and "test" not in trainer_info.refusals)
             # Ranks that take turns on a GPU would time each other, not the hardware.
             can_test &= not self._job.settings.share_gpu
-            self._detector = Detector(layout, can_test, ranks_per_node=self._job.nproc_per_node)
+            self._detector = Detector(topology, can_test, ranks_per_node=self._job.nproc_per_node)
             act = self._job.settings.mitigate == "auto"
-            self._policy = Policy(layout, self._job.nproc_per_node, act, self._record.home)
+            self._policy = Policy(topology, self._job.nproc_per_node, act, self._state.healthy_plan)
         self._report(self._detector.observe(step), step.step)
         self._steps_since_asked += 1
         awaited = (
-            self._record.order.directives.test and self._steps_since_asked < _MAX_STEPS_FOR_A_TEST
+            self._state.order.directives.test and self._steps_since_asked < _MAX_STEPS_FOR_A_TEST
         )
-        may_ask = self._record.stage == Stage.RUNNING and not awaited
+        may_ask = self._state.job_state == JobState.RUNNING and not awaited
         if may_ask and (test := self._detector.take_test()):
             self._ask_for(test)
-        if self._record.order.directives.sample_every_step != self._detector.sample_every_step:
-            self._record.direct(sample_every_step=self._detector.sample_every_step)
+        if self._state.order.directives.sample_every_step != self._detector.sample_every_step:
+            self._state.direct(sample_every_step=self._detector.sample_every_step)
         if self._job.settings.device_timing:
             in_window = self._windows.advance(step.time_ms, slow=bool(self.episodes))
-            self._record.instruct(device_timing=in_window or step.step < self._record.timed_until)
+            self._state.instruct(device_timing=in_window or step.step < self._state.timed_until)
         if self._job.settings.mitigate == "off":
             return
-        if self._record.held != self._held:
-            self._held = self._record.held
-            (self._policy.hold if self._held else self._policy.release)()
-        if decision := self._policy.observe(step, self.episodes, options):
+        if self._state.operator_pinned != self._operator_pinned:
+            self._operator_pinned = self._state.operator_pinned
+            (self._policy.hold if self._operator_pinned else self._policy.release)()
+        if decision := self._policy.observe(step, self.episodes, allowed):
             self._propose(decision, step)
-        self._record.home = self._policy.home
+        self._state.healthy_plan = self._policy.healthy_plan
 
     def add_timings(self, timings: Timings) -> None:
-        record = self._record
-        if timings.test_id != record.order.directives.test_id:
+        state = self._state
+        if timings.test_id != state.order.directives.test_id:
             return
         self._timings[timings.rank] = timings
-        if len(self._timings) < self._job.layout.world_size:
+        if len(self._timings) < self._job.topology.world_size:
             return
         parts, self._timings = self._timings.values(), {}
         # A large job's list of pairs should not travel with every later order.
-        record.direct(test=None)
+        state.direct(test=None)
         result = HardwareResult(
             matmul_ms={part.rank: part.matmul_ms for part in parts if part.matmul_ms},
             transfer_ms={(a, b): ms for part in parts for a, b, ms in part.transfers},
@@ -129,15 +133,15 @@ class Analyst:
             verdict = self._detector.judge(result)
             transfers = heapq.nlargest(_MAX_LOGGED_PAIRS, transfers, key=lambda item: item[1])
         else:
-            verdict = judge(result, self._job.nproc_per_node, record.plan)
+            verdict = judge(result, self._job.nproc_per_node, state.plan)
         found = "; ".join(verdict.evidence) or "nothing is slow"
         if skipped := _left_out(parts):
             found = " ".join((*(verdict.evidence or ["nothing that was tested is slow."]), skipped))
-        self._journal.event(
+        self._event_log.event(
             "preflight" if is_preflight else "hardware_tested",
             f"{'Preflight' if is_preflight else 'Hardware test'}: {found}",
             "warning" if verdict.evidence or skipped else "info",
-            step=record.step,
+            step=state.step,
             ranks=verdict.slow_ranks,
             links=verdict.slow_pairs,
             matmul_ms={str(rank): round(ms, 3) for rank, ms in result.matmul_ms.items()},
@@ -146,12 +150,12 @@ class Analyst:
             skipped=skipped,
         )
         if self._detector and not is_preflight:
-            self._report(self._detector.observe_test(result), record.step)
+            self._report(self._detector.observe_test(result), state.step)
 
     def request_over(
         self, request: Request, refusal: str | None, out_of_memory: bool, pause_ms: float
     ) -> None:
-        record = self._record
+        state = self._state
         decision = self._decision if request.source == "planner" else None
         if decision and self._policy:
             self._decision = None
@@ -164,13 +168,11 @@ class Analyst:
             action = {"restart": "repartition", "drain": "replace"}.get(request.action, "rebalance")
             self._policy.note_pause(action, pause_ms)
         if request.source != "planner" and request.change != Plan():
-            record.held = True
+            state.operator_pinned = True
         if decision or request.change != Plan():
             reason = request.reason or "the operator asked"
             event = "plan_reverted" if decision and decision.revert else "plan_applied"
-            self._plan_event(
-                event, record.plan, reason, pause_ms=round(pause_ms), by=request.source
-            )
+            self._plan_event(event, state.plan, reason, pause_ms=round(pause_ms), by=request.source)
 
     def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
         if self._policy:
@@ -184,22 +186,22 @@ class Analyst:
     def _plan_event(self, event: str, plan: Plan, reason: str, /, **fields: object) -> None:
         message = f"{'Back to' if event == 'plan_reverted' else 'Now'} {_words(plan)}"
         details = dataclasses.asdict(plan) | fields
-        self._journal.event(event, message, step=self._record.step, reason=reason, **details)
+        self._event_log.event(event, message, step=self._state.step, reason=reason, **details)
 
     def _ask_for(self, test: HardwareTest) -> int:
         self._timings, self._steps_since_asked = {}, 0
-        test_id = self._record.order.directives.test_id + 1
-        self._record.direct(test_id=test_id, test=test)
+        test_id = self._state.order.directives.test_id + 1
+        self._state.direct(test_id=test_id, test=test)
         return test_id
 
     def _report(self, episodes: list[Episode], step: int) -> None:
         for episode in episodes:
-            self._journal.event(
+            self._event_log.event(
                 "slowdown_ended" if episode.ended else "slowdown_detected",
                 describe(episode) if episode.ended else f"{describe(episode)} {advise(episode)}",
                 "info" if episode.ended else "warning",
                 step=step,
-                slots=[self._record.plan.slot_of(rank) for rank in episode.ranks],
+                slots=[self._state.plan.slot_of(rank) for rank in episode.ranks],
                 **dataclasses.asdict(episode),
             )
         if not self.episodes:
@@ -207,13 +209,13 @@ class Analyst:
 
     def _propose(self, decision: Decision, step: Step) -> None:
         if decision.action == "wait":
-            return self._journal.event(
+            return self._event_log.event(
                 "plan_deferred", decision.reason, step=step.step, reason=decision.reason
             )
         acts = self._job.settings.mitigate == "auto"
         command = command_for(decision, step.plan)
         self.advice = decision.reason if acts else f"{decision.reason} To apply it: {command}"
-        self._journal.event(
+        self._event_log.event(
             "plan_proposed",
             self.advice,
             step=step.step,

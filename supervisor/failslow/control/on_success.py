@@ -8,18 +8,18 @@ from pathlib import Path
 
 from failslow.bus.access import PASSWORD_VARIABLE
 from failslow.config.job import Job
-from failslow.control.state import Record
-from failslow.runlog.event_log import Journal
+from failslow.control.state import ControllerState
+from failslow.runlog.event_log import EventLog
 
 
 class SuccessCommand:
     """--on-success, whose output goes to on_success.log."""
 
-    def __init__(self, job: Job, journal: Journal) -> None:
+    def __init__(self, job: Job, event_log: EventLog) -> None:
         assert job.settings.on_success
-        self._log = journal.folder / "on_success.log"
-        journal.event("on_success_started", f"Running --on-success; its output is in {self._log}")
-        self._start = journal.background.submit(lambda: self._spawn(job, journal.folder))
+        self._log = event_log.folder / "on_success.log"
+        event_log.event("on_success_started", f"Running --on-success; its output is in {self._log}")
+        self._start = event_log.background.submit(lambda: self._spawn(job, event_log.folder))
 
     def _spawn(self, job: Job, folder: Path) -> subprocess.Popen[bytes]:
         env = {name: value for name, value in os.environ.items() if name != PASSWORD_VARIABLE}
@@ -53,12 +53,14 @@ class SuccessCommand:
                 os.killpg(self._start.result().pid, signal.SIGTERM)
 
 
-def record_the_end(record: Record, journal: Journal) -> None:
-    order = record.order
-    if record.ending and record.ending.excluded_hosts and order.exit_code == record.ending.code:
-        hosts = "".join(f"{host}\n" for host in dict.fromkeys(record.ending.excluded_hosts))
-        journal.background.submit(lambda: (journal.folder / "exclude_nodes.txt").write_text(hosts))
+def record_the_end(state: ControllerState, event_log: EventLog) -> None:
+    order = state.order
+    if state.ending and state.ending.excluded_hosts and order.exit_code == state.ending.code:
+        hosts = "".join(f"{host}\n" for host in dict.fromkeys(state.ending.excluded_hosts))
+        event_log.background.submit(
+            lambda: (event_log.folder / "exclude_nodes.txt").write_text(hosts)
+        )
     # Each node prints the reason itself, as its last line.
-    journal.event(
-        "run_finished", order.exit_reason, None, step=record.step, exit_code=order.exit_code
+    event_log.event(
+        "run_finished", order.exit_reason, None, step=state.step, exit_code=order.exit_code
     )

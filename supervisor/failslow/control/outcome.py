@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from failslow.control.state import Divergence, Record
+from failslow.control.state import ControllerState, Divergence
 from failslow.measure.step import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks
 from failslow.protocol.orders import Failure, Stop, Stopped, Workers
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 Nodes = Sequence[Workers | None]
 
@@ -21,22 +21,22 @@ def secured_state(nodes: Nodes) -> Stopped | None:
     return None if step is None else Stopped(step=step, state="memory")
 
 
-def saved_as_ordered(record: Record) -> Stopped | None:
+def saved_as_ordered(state: ControllerState) -> Stopped | None:
     """The workers were told to stop, and their latest step is on the disk."""
-    if record.order.stop != Stop.NO and record.stepped and record.saved_step >= record.step:
-        return Stopped(step=record.saved_step, state="disk")
+    if state.order.stop != Stop.NO and state.stepped and state.saved_step >= state.step:
+        return Stopped(step=state.saved_step, state="disk")
     return None
 
 
-def divergence(nodes: Nodes, layout: Layout) -> Divergence | None:
+def divergence(nodes: Nodes, topology: Topology) -> Divergence | None:
     """Any stage of a replica may have made the value that its last stage sees."""
     reports = [report for node in nodes if node for report in node.diverged]
     if not reports:
         return None
     first = min(reports, key=lambda report: (report.step, not report.local))
-    replicas = {layout.replica_of(r.rank) for r in reports if r.local and r.step == first.step}
+    replicas = {topology.replica_of(r.rank) for r in reports if r.local and r.step == first.step}
     ranks = [
-        r for r in range(layout.world_size) if not replicas or layout.replica_of(r) in replicas
+        r for r in range(topology.world_size) if not replicas or topology.replica_of(r) in replicas
     ]
     return Divergence(step=first.step, ranks=tuple(ranks), reason=first.reason)
 

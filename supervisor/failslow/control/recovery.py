@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from failslow.config.job import DEFAULT_MAX_RESTARTS, Job
-from failslow.control.state import Divergence, Record
+from failslow.control.state import ControllerState, Divergence
 from failslow.protocol.orders import Failure, Stopped
 
 _LONGEST_BACK_OFF_SECONDS = 60
@@ -34,27 +34,27 @@ class Recovery:
     back_off_seconds: float = 0
 
 
-def after_stop(job: Job, record: Record, stopped: Stopped) -> Recovery:
-    launch, ending = record.order.launch, record.ending
+def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> Recovery:
+    launch, ending = state.order.launch, state.ending
     assert launch
-    saved = f" at step {record.step}"
+    saved = f" at step {state.step}"
     if stopped.state == "disk" and launch.shared_checkpoints:
         saved += f", saved in {job.ckpt_dir}"
     elif stopped.state == "disk":
         saved += f". To resume, copy every node's {job.ckpt_dir}/parts into one folder"
-    resumes = bool(record.facts and record.facts.resumes)
+    resumes = bool(state.trainer_info and state.trainer_info.resumes)
     if stopped.problem:
-        problem = f"Step {record.step} could not be saved: {stopped.problem}"
+        problem = f"Step {state.step} could not be saved: {stopped.problem}"
         if not ending:
-            return replace(_count(job, record, problem), refusal=problem)
+            return replace(_count(job, state, problem), refusal=problem)
         # Orchestrators start a job again after 128 + N, which an operator's stop must not do.
         code = 1 if resumes or not ending.signal else 128 + ending.signal
         return Recovery(f"{ending.reason}. {problem}", code)
-    if stopped.finished and record.divergence and not record.divergence.rolled_back:
-        return Recovery(divergence_advice(job, record, record.divergence), 1)
+    if stopped.finished and state.divergence and not state.divergence.rolled_back:
+        return Recovery(divergence_advice(job, state, state.divergence), 1)
     if stopped.finished and job.settings.on_success:
         return Recovery("", runs_on_success=True)
-    if stopped.finished and not record.furthest_step and job.trainer:
+    if stopped.finished and not state.furthest_step and job.trainer:
         return Recovery(f"Training had already finished{saved}. Raise --iter to go on", 0)
     if stopped.finished:
         return Recovery(f"Training finished{saved}", 0)
@@ -62,60 +62,62 @@ def after_stop(job: Job, record: Record, stopped: Stopped) -> Recovery:
         return Recovery(ending.reason + saved, ending.code)
     if stopped.own_reason:
         return Recovery(stopped.own_reason + saved, 0)
-    if record.active:
-        return Recovery(record.active.reason, swaps_drained_nodes=True)
+    if state.active:
+        return Recovery(state.active.reason, swaps_drained_nodes=True)
     if ending or resumes:
         return Recovery(ending.reason if ending else "a worker was signalled, and saved")
-    return _count(job, record, "a worker was signalled, and the script does not resume")
+    return _count(job, state, "a worker was signalled, and the script does not resume")
 
 
-def after_failure(job: Job, record: Record, story: str, failure: Failure | None) -> Recovery:
-    launch = record.order.launch
+def after_failure(
+    job: Job, state: ControllerState, story: str, failure: Failure | None
+) -> Recovery:
+    launch = state.order.launch
     assert launch
-    cause, in_memory = failure.cause if failure else None, record.resume.source == "memory"
-    loading = launch.resume.source == "disk" and not record.stepped
-    if ended := _ended_unsaved(record, story):
+    cause, in_memory = failure.cause if failure else None, state.resume.source == "memory"
+    loading = launch.resume.source == "disk" and not state.stepped
+    if ended := _ended_unsaved(state, story):
         return ended
-    if cause == "input" and not _on_trial(record) and not in_memory:
-        return Recovery(story, 1 if record.furthest_step else 2)
+    if cause == "input" and not _on_trial(state) and not in_memory:
+        return Recovery(story, 1 if state.furthest_step else 2)
     if loading and cause in ("state", "storage") and not launch.shared_checkpoints:
         return Recovery(f"{story}. All nodes need the same checkpoint folder", 1)
     if failure and loading and (cause == "storage" or _mentions_read_error(failure)):
         return Recovery(story, checkpoint_unreadable=True)
     if cause == "state" and launch.resume.source == "disk":
         return Recovery(story, checkpoint_damaged=True)
-    if _on_trial(record):
+    if _on_trial(state):
         refusal = f"The new workers could not make a step, so the old plan stays: {story}"
         return Recovery(refusal, refusal=refusal, out_of_memory=cause == "memory")
-    if cause == "memory" and record.active and record.active.action == "rebalance":
+    if cause == "memory" and state.active and state.active.action == "rebalance":
         return Recovery(story, refusal=f"The old micro-batches stay: {story}", out_of_memory=True)
-    if cause == "memory" and record.fallbacks and not in_memory:
+    if cause == "memory" and state.fallbacks and not in_memory:
         return Recovery(story, reverts_plan=True)
     return replace(
-        _count(job, record, story),
+        _count(job, state, story),
         drops_memory=cause == "state",
-        swaps_drained_nodes=bool(record.active and record.active.nodes and record.stepped),
+        swaps_drained_nodes=bool(state.active and state.active.nodes and state.stepped),
     )
 
 
-def after_divergence(job: Job, record: Record, found: Divergence) -> Recovery:
+def after_divergence(job: Job, state: ControllerState, found: Divergence) -> Recovery:
     story = f"at step {found.step}, {found.reason}"
-    if found.rolled_back or not _restarts_allowed(job, record):
-        return Recovery(divergence_advice(job, record, found), 1, diverged=True)
-    if ended := _ended_unsaved(record, story):
+    if found.rolled_back or not _restarts_allowed(job, state):
+        return Recovery(divergence_advice(job, state, found), 1, diverged=True)
+    if ended := _ended_unsaved(state, story):
         return ended
-    refusal = f"The old plan stays: {story}" if _on_trial(record) else ""
+    refusal = f"The old plan stays: {story}" if _on_trial(state) else ""
     return Recovery(f"{story}, so the job goes back to its last good state", refusal=refusal)
 
 
-def divergence_advice(job: Job, record: Record, found: Divergence) -> str:
+def divergence_advice(job: Job, state: ControllerState, found: Divergence) -> str:
     opening = f"The loss diverged at step {found.step}: {found.reason}."
     if found.rolled_back:
         opening += " It did so again from the last good state, so hardware is an unlikely cause."
     else:
         opening += " This job cannot be rolled back."
     kept = f"The good checkpoints in {job.ckpt_dir} are kept. Lower the learning rate"
-    skipped = found.step - 1 + (record.facts.skips_from if record.facts else 1)
+    skipped = found.step - 1 + (state.trainer_info.skips_from if state.trainer_info else 1)
     advice = {
         "bundled": f"{kept} with --lr, or check the data of that step",
         "megatron": f"{kept}, or leave the step's data out with --iterations-to-skip {skipped}",
@@ -125,33 +127,37 @@ def divergence_advice(job: Job, record: Record, found: Divergence) -> str:
     return f"{opening} {advice[job.kind]}"
 
 
-def _ended_unsaved(record: Record, story: str) -> Recovery | None:
-    if not record.ending or record.resume.source == "memory":
+def _ended_unsaved(state: ControllerState, story: str) -> Recovery | None:
+    if not state.ending or state.resume.source == "memory":
         return None
-    code = record.ending.code if record.ending.signal else 1
-    return Recovery(f"{record.ending.reason}, but nothing was saved: {story}", code)
+    code = state.ending.code if state.ending.signal else 1
+    return Recovery(f"{state.ending.reason}, but nothing was saved: {story}", code)
 
 
-def _on_trial(record: Record) -> bool:
-    launch = record.order.launch
-    return bool(launch and launch.plan == record.target != record.plan and not record.stepped)
+def _on_trial(state: ControllerState) -> bool:
+    launch = state.order.launch
+    return bool(launch and launch.plan == state.target != state.plan and not state.stepped)
 
 
 def _mentions_read_error(failure: Failure) -> bool:
     return any(map(_READ_ERROR.search, (failure.summary, *failure.lines)))
 
 
-def _restarts_allowed(job: Job, record: Record) -> int:
+def _restarts_allowed(job: Job, state: ControllerState) -> int:
     if job.settings.max_restarts is not None:
         return job.settings.max_restarts
-    resumes = record.facts.resumes if record.facts else job.kind == "megatron"
+    resumes = state.trainer_info.resumes if state.trainer_info else job.kind == "megatron"
     return DEFAULT_MAX_RESTARTS if resumes else 0
 
 
-def _count(job: Job, record: Record, story: str) -> Recovery:
-    allowed = _restarts_allowed(job, record)
-    if record.strikes >= allowed:
-        first = record.first_failure or story
+def _count(job: Job, state: ControllerState, story: str) -> Recovery:
+    allowed = _restarts_allowed(job, state)
+    if state.failures_in_a_row >= allowed:
+        first = state.first_failure or story
         return Recovery(f"Gave up after {allowed} restart(s). The first failure: {first}", 1)
-    wait = min(_LONGEST_BACK_OFF_SECONDS, 2 ** (record.strikes - 1)) if record.strikes else 0
+    wait = (
+        min(_LONGEST_BACK_OFF_SECONDS, 2 ** (state.failures_in_a_row - 1))
+        if state.failures_in_a_row
+        else 0
+    )
     return Recovery(story, counts_as_failure=True, back_off_seconds=wait)

@@ -10,7 +10,7 @@ from pydantic import Field
 
 from failslow.bus import keys
 from failslow.errors import Refusal
-from failslow.protocol.orders import Drill, Facts, Message, Remedy
+from failslow.protocol.orders import Drill, Message, Remedy, TrainerInfo
 from failslow.topology.layout import Plan
 
 _WHOLE_NUMBER = re.compile(r"[+-]?[0-9]{1,18}")
@@ -111,7 +111,7 @@ def _check_counts(new: Sequence[int], old: Sequence[int], unit: str, holder: str
         raise Refusal(f"{list(new)} adds up to {sum(new)} {unit}, but the job has {sum(old)}")
 
 
-def check(request: Request, plan: Plan, facts: Facts) -> None:
+def check(request: Request, plan: Plan, trainer_info: TrainerInfo) -> None:
     """Refuse what this trainer could never take."""
     change, needs = request.change, list[Remedy]()
     if request.action in ("restart", "drain", "requeue"):
@@ -123,11 +123,13 @@ def check(request: Request, plan: Plan, facts: Facts) -> None:
     if request.applied_to(plan).placement != plan.placement:
         needs.append("reassign")
     for remedy in needs:
-        if remedy in facts.refusals:
-            raise Refusal(f"This job cannot take a {remedy}: {facts.refusals[remedy]}")
+        if remedy in trainer_info.refusals:
+            raise Refusal(f"This job cannot take a {remedy}: {trainer_info.refusals[remedy]}")
     if change.layers:
         _check_counts(change.layers, plan.layers, "layers", "stage")
     if change.micro_batches or request.action == "rebalance":
         _check_counts(change.micro_batches, plan.micro_batches, "micro-batches", "replica")
-    if change.placement and sorted(change.placement) != list(range(facts.layout.world_size)):
+    if change.placement and sorted(change.placement) != list(
+        range(trainer_info.topology.world_size)
+    ):
         raise Refusal("A placement must give each rank a slot of its own")

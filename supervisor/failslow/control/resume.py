@@ -5,7 +5,7 @@ from pathlib import Path
 
 from failslow.config.job import Job
 from failslow.protocol.orders import NodeStatus, Resume
-from failslow.runlog.event_log import Journal
+from failslow.runlog.event_log import EventLog
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore
 
 
@@ -13,10 +13,10 @@ class NothingToResume(Exception):
     """The run had checkpoints, and none is usable."""
 
 
-def discard(store: CheckpointStore, step: int, why: str, journal: Journal) -> None:
+def discard(store: CheckpointStore, step: int, why: str, event_log: EventLog) -> None:
     aside = store.set_aside(step)
     message = f"The checkpoint of step {step} is damaged: {why}. It is now {aside}"
-    journal.event("checkpoint_damaged", message, "warning", step=step, reason=why)
+    event_log.event("checkpoint_damaged", message, "warning", step=step, reason=why)
 
 
 def _read_tracker(store: CheckpointStore) -> str | None:
@@ -39,7 +39,11 @@ def is_in_memory(wanted: Resume, nodes: Sequence[NodeStatus]) -> bool:
 
 
 def choose(
-    job: Job, wanted: Resume, nodes: Sequence[NodeStatus], store: CheckpointStore, journal: Journal
+    job: Job,
+    wanted: Resume,
+    nodes: Sequence[NodeStatus],
+    store: CheckpointStore,
+    event_log: EventLog,
 ) -> Resume:
     """Raises OSError where the folder cannot be read, which proves nothing about what it holds."""
     if is_in_memory(wanted, nodes):
@@ -60,14 +64,14 @@ def choose(
             # Megatron wrote this one alone, so it is never moved.
             if not _looks_complete(store.path(step), vouched_for=tracker is not None):
                 message = f"{store.path(step)} is incomplete, and was left as it is"
-                journal.event("checkpoint_skipped", message, "warning", step=step)
+                event_log.event("checkpoint_skipped", message, "warning", step=step)
                 continue
         elif why := store.damage(step):
-            discard(store, step, why, journal)
+            discard(store, step, why, event_log)
             continue
         if parts and parts[0] > step:
             message = f"Going on from step {step}, though step {parts[0]} is in parts. {advice}"
-            journal.event("checkpoint_skipped", message, "warning", step=parts[0])
+            event_log.event("checkpoint_skipped", message, "warning", step=parts[0])
         try:
             store.track(step)
         except OSError:

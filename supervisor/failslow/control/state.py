@@ -10,12 +10,12 @@ from pydantic import BaseModel, ValidationError
 
 from failslow.config.job import Job
 from failslow.control.requests import Request
-from failslow.protocol.orders import Drill, Facts, Order, Resume
+from failslow.protocol.orders import Drill, Order, Resume, TrainerInfo
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import patiently, write_atomically
 from failslow.topology.layout import Plan, even_split
 
-_MOST_FALLBACKS = 4
+_MAX_FALLBACKS = 4
 _RECORD = "record.json"
 
 
@@ -39,7 +39,9 @@ class RunState(BaseModel):
     nnodes: int
     plan: Plan
     home: Plan | None = None
+    """The healthy plan."""
     held: bool = False
+    """An operator pinned the plan."""
     ended: bool = False
 
     @classmethod
@@ -58,7 +60,7 @@ class RunState(BaseModel):
         return True
 
 
-class Stage(StrEnum):
+class JobState(StrEnum):
     GATHERING = "waiting"
     """For nodes, for the last workers to be gone, or out a back-off."""
     STARTING = "starting"
@@ -93,14 +95,14 @@ class Divergence(BaseModel):
     """The job has gone back to its last good state for it."""
 
 
-class Record(BaseModel):
+class ControllerState(BaseModel):
     """Kept in node 0's memory folder, for a controller that takes over after a crash.
 
     Its times are on the host's monotonic clock.
     """
 
     order: Order
-    stage: Stage = Stage.GATHERING
+    job_state: JobState = JobState.GATHERING
     entered_at: float = 0
     not_before: float = 0
     plan: Plan
@@ -109,11 +111,11 @@ class Record(BaseModel):
     """Asked for, but not yet proven by a step."""
     fallbacks: list[Plan] = []
     """The plans that led to it, for when it runs out of memory. The latest is last."""
-    home: Plan | None = None
+    healthy_plan: Plan | None = None
     """The planner's healthy plan."""
-    held: bool = False
+    operator_pinned: bool = False
     """An operator chose the plan."""
-    facts: Facts | None = None
+    trainer_info: TrainerInfo | None = None
     resume: Resume = Resume()
     reason: str = "start"
     """Why the next, or the current, generation was started."""
@@ -124,7 +126,7 @@ class Record(BaseModel):
     furthest_step: int = 0
     startup_ms: float = 0
     """From the first controller's start to the first step."""
-    strikes: int = 0
+    failures_in_a_row: int = 0
     """Unplanned restarts since the job last got further than ever before."""
     first_failure: str = ""
     """The first since then."""
@@ -161,7 +163,7 @@ class Record(BaseModel):
     def adopt(self, plan: Plan) -> None:
         """It has made a step. Going back to an earlier plan drops those that came after it."""
         earlier = [*self.fallbacks, self.plan, plan]
-        self.fallbacks = earlier[: earlier.index(plan)][-_MOST_FALLBACKS:]
+        self.fallbacks = earlier[: earlier.index(plan)][-_MAX_FALLBACKS:]
         self.plan, self.target = plan, None
 
     def instruct(self, **changes: object) -> None:
@@ -173,15 +175,15 @@ class Record(BaseModel):
         self.instruct(directives=old.model_copy(update={"serial": old.serial + 1, **changes}))
 
 
-def bundled_facts(job: Job) -> Facts | None:
-    """The bundled trainer's facts are known before it runs."""
+def bundled_info(job: Job) -> TrainerInfo | None:
+    """The bundled trainer is known before it runs."""
     if not (trainer := job.trainer):
         return None
     micro_batches = trainer.global_batch_size // trainer.micro_batch_size
-    return Facts(
-        layout=job.layout,
+    return TrainerInfo(
+        topology=job.topology,
         plan=Plan(
-            even_split(trainer.layers, job.layout.pp), even_split(micro_batches, job.layout.dp)
+            even_split(trainer.layers, job.topology.pp), even_split(micro_batches, job.topology.dp)
         ),
         total_steps=trainer.iter,
         global_batch_size=trainer.global_batch_size,
@@ -190,9 +192,9 @@ def bundled_facts(job: Job) -> Facts | None:
     )
 
 
-def plan_to_resume(saved: Plan, facts: Facts | None) -> Plan:
+def plan_to_resume(saved: Plan, trainer_info: TrainerInfo | None) -> Plan:
     """The saved division of work, where it fits today's job. A script's hooks check their own."""
-    if facts is None:
+    if trainer_info is None:
         return Plan(saved.layers, saved.micro_batches)
 
     def fitting(old: tuple[int, ...], default: tuple[int, ...]) -> tuple[int, ...]:
@@ -203,63 +205,69 @@ def plan_to_resume(saved: Plan, facts: Facts | None) -> Plan:
         )
 
     return Plan(
-        fitting(saved.layers, facts.plan.layers),
-        fitting(saved.micro_batches, facts.plan.micro_batches),
+        fitting(saved.layers, trainer_info.plan.layers),
+        fitting(saved.micro_batches, trainer_info.plan.micro_batches),
     )
 
 
-class RecordKeeper:
+class StateKeeper:
     """Takes up the record that node 0 or a crashed controller left, and saves it as it changes."""
 
     def __init__(self, start: ControllerStart) -> None:
         self._start, self._path = start, start.memory_folder / _RECORD
         self._saved: tuple[object, ...] = ()
-        self.record = Record.model_validate_json(self._path.read_bytes())
+        self.state = ControllerState.model_validate_json(self._path.read_bytes())
 
     def save(self) -> None:
-        record = self.record
+        state = self.state
         # Comparing it whole would be much of a large job's work.
         marks = (
-            *(record.order.serial, record.stage, record.step, record.held, record.saved_step),
-            *(len(record.queue), len(record.stops), record.active, record.ending),
+            *(
+                state.order.serial,
+                state.job_state,
+                state.step,
+                state.operator_pinned,
+                state.saved_step,
+            ),
+            *(len(state.queue), len(state.stops), state.active, state.ending),
         )
         if marks != self._saved:
             self._saved = marks
             with contextlib.suppress(OSError):
-                write_atomically(self._path, record.model_dump_json(), durable=False)
+                write_atomically(self._path, state.model_dump_json(), durable=False)
 
     def run_state(self) -> RunState:
-        record = self.record
+        state = self.state
         # A requeued job gets other hardware, which the old plan knows nothing of.
-        requeued = record.ending and record.ending.excluded_hosts and not record.held
+        requeued = state.ending and state.ending.excluded_hosts and not state.operator_pinned
         return RunState(
             run_name=self._start.run_name,
             nnodes=self._start.job.nnodes,
-            plan=Plan() if requeued else record.plan,
-            home=None if requeued else record.home,
-            held=record.held,
-            ended=record.stage == Stage.ENDED,
+            plan=Plan() if requeued else state.plan,
+            home=None if requeued else state.healthy_plan,
+            held=state.operator_pinned,
+            ended=state.job_state == JobState.ENDED,
         )
 
 
 def begin_record(start: ControllerStart) -> None:
     """Call while the checkpoint folder is known to work: no controller needs it to start."""
-    store, facts = CheckpointStore(start.job.ckpt_dir), bundled_facts(start.job)
+    store, trainer_info = CheckpointStore(start.job.ckpt_dir), bundled_info(start.job)
     token = secrets.token_hex(8)
     store.write_token(token)
     earlier = RunState.load(store)
     steps = patiently(store.steps)
     manifest = next(filter(None, map(store.manifest, steps)), None)
     saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
-    record = Record(
+    state = ControllerState(
         # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
         order=Order(serial=time.time_ns() // 1000, run_name=start.run_name, folder_token=token),
         entered_at=time.monotonic(),
-        plan=plan_to_resume(saved, facts),
-        home=earlier.home if earlier else None,
-        held=bool(earlier and earlier.held),
-        facts=facts,
+        plan=plan_to_resume(saved, trainer_info),
+        healthy_plan=earlier.home if earlier else None,
+        operator_pinned=bool(earlier and earlier.held),
+        trainer_info=trainer_info,
         saved_step=max(steps, default=0),
         reason="resume" if manifest else "start",
     )
-    (start.memory_folder / _RECORD).write_text(record.model_dump_json())
+    (start.memory_folder / _RECORD).write_text(state.model_dump_json())

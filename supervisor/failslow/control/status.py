@@ -9,7 +9,7 @@ import numpy as np
 from failslow.control.steps import FinishedStep
 from failslow.measure.step import RANK_ROW, Episode
 from failslow.protocol.orders import Message
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 _RECENT_STEPS = 20
 
@@ -30,7 +30,7 @@ class Status(Message):
     generation: int
     step: int
     total_steps: int | None
-    layout: Layout
+    layout: Topology
     layers: tuple[int, ...]
     micro_batches: tuple[int, ...]
     placement: tuple[int, ...]

@@ -9,14 +9,14 @@ import numpy as np
 
 from failslow.measure.step import RANK_ROW, TRAFFIC_ROW, Step
 from failslow.measure.step_collector import StepCollector
-from failslow.probe.communicators import Topology
+from failslow.probe.communicators import CommunicatorTable
 from failslow.probe.monitor import Membership
-from failslow.protocol.orders import Directives, Facts, Memberships, StepSummary
-from failslow.topology.layout import Layout, Plan
+from failslow.protocol.orders import Directives, Memberships, StepSummary, TrainerInfo
+from failslow.topology.layout import Plan, Topology
 
 # How far a late node may fall behind before steps go on without it.
-_MOST_WAITING_SUMMARIES = 20_000
-_MOST_WAITING_STEPS = 500
+_MAX_WAITING_SUMMARIES = 20_000
+_MAX_WAITING_STEPS = 500
 # Longer than a node waits for its own ranks.
 _PATIENCE_SECONDS = 5
 MAX_COUNT = 10**12
@@ -45,28 +45,31 @@ class StepJoiner:
     """One generation's."""
 
     def __init__(
-        self, layout: Layout, nnodes: int, generation: int, plan: Plan, after: int
+        self, topology: Topology, nnodes: int, generation: int, plan: Plan, after: int
     ) -> None:
-        self.generation, self.plan, self.topology = generation, plan, Topology(layout)
-        self._layout, self._nnodes = layout, nnodes
-        most_waiting = min(_MOST_WAITING_STEPS, max(8, _MOST_WAITING_SUMMARIES // nnodes))
+        self.generation, self.plan, self.table = generation, plan, CommunicatorTable(topology)
+        self._topology, self._nnodes = topology, nnodes
+        most_waiting = min(_MAX_WAITING_STEPS, max(8, _MAX_WAITING_SUMMARIES // nnodes))
         self._steps = StepCollector[StepSummary](nnodes, most_waiting, _PATIENCE_SECONDS, after)
         self._micro_batches: dict[int, tuple[int, ...]] = {}
 
     def note(self, directives: Directives) -> None:
         self._micro_batches[directives.serial] = directives.micro_batches
 
-    def learn(self, facts: Facts) -> None:
+    def learn(self, trainer_info: TrainerInfo) -> None:
         """A script's layers and layout are known only once it has started."""
-        self.plan = dataclasses.replace(facts.plan, placement=self.plan.placement)
-        self._steps.latest = min(self._steps.latest, facts.step)
-        if facts.layout != self._layout:
-            self._layout, self.topology = facts.layout, Topology(facts.layout)
+        self.plan = dataclasses.replace(trainer_info.plan, placement=self.plan.placement)
+        self._steps.latest = min(self._steps.latest, trainer_info.step)
+        if trainer_info.topology != self._topology:
+            self._topology, self.table = (
+                trainer_info.topology,
+                CommunicatorTable(trainer_info.topology),
+            )
 
     def add_memberships(self, memberships: Memberships) -> None:
         if memberships.generation == self.generation:
             rows = (row for row in memberships.rows if len(row) == len(Membership._fields))
-            self.topology.add(Membership(*row) for row in rows)
+            self.table.add(Membership(*row) for row in rows)
 
     def add(self, summary: StepSummary) -> list[FinishedStep]:
         if summary.generation != self.generation:
@@ -100,7 +103,7 @@ class StepJoiner:
             plan=self.plan,
             ranks=ranks.take(ranks["rank"].argsort()),
             traffic=np.frombuffer(b"".join(part.traffic for part in parts), TRAFFIC_ROW),
-            communicators=self.topology.communicators,
+            communicators=self.table.communicators,
         )
         ended_at = max(part.ended_at for part in parts)
         loss = mean_loss(part.loss for part in parts)

@@ -7,32 +7,37 @@ from typing import Literal
 
 from failslow.config.job import Job
 from failslow.control.deadlines import Deadlines
-from failslow.control.membership import Roster
+from failslow.control.membership import NodeMembership
 from failslow.control.outcome import awaited_ranks, first_exit
-from failslow.control.state import Record
+from failslow.control.state import ControllerState
 from failslow.control.timing_windows import STEPS_TIMED_AFTER_A_HANG
 from failslow.measure.step import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks
 from failslow.protocol.orders import Failure, NodeStatus, Workers
-from failslow.runlog.event_log import Journal
+from failslow.runlog.event_log import EventLog
 from failslow.topology.layout import Plan
 
 _WAITING_NOTICE_SECONDS = 15
 _WRITING_STATE = ("save", "handover")
 
 
-class Vigil:
+class Watchdog:
     def __init__(
         self,
         job: Job,
-        record: Record,
-        roster: Roster,
-        journal: Journal,
+        state: ControllerState,
+        membership: NodeMembership,
+        event_log: EventLog,
         communicators: Callable[[], Mapping[int, Communicator]],
         now: float,
     ) -> None:
-        self._job, self._record, self._roster, self._journal = job, record, roster, journal
+        self._job, self._state, self._membership, self._event_log = (
+            job,
+            state,
+            membership,
+            event_log,
+        )
         self._communicators = communicators
         self.deadlines = Deadlines(job.settings, now)
         self._overdue = self._advice = ""
@@ -43,11 +48,11 @@ class Vigil:
         if absent and seconds > _WAITING_NOTICE_SECONDS * 2**self._waiting_notices:
             self._waiting_notices += 1
             message = f"Waiting for node rank(s) {absent}"
-            self._journal.event("nodes_missing", message, "warning", nodes=absent)
+            self._event_log.event("nodes_missing", message, "warning", nodes=absent)
 
     def launching(self, nodes: Sequence[NodeStatus], shared: bool) -> None:
-        record, self._waiting_notices = self._record, 0
-        self._journal.amend({"hosts": [node.host for node in nodes]})
+        state, self._waiting_notices = self._state, 0
+        self._event_log.amend({"hosts": [node.host for node in nodes]})
         if not shared and not self._warned_of_folder and self._job.kind != "script":
             self._warned_of_folder = True
             apart = [index for index, node in enumerate(nodes) if not node.shares_checkpoints]
@@ -55,55 +60,60 @@ class Vigil:
                 f"Node(s) {apart} do not share {self._job.ckpt_dir} with node 0, so a crash will "
                 "lose the run. Give --ckpt-dir a folder that all nodes share"
             )
-            self._journal.event("checkpoints_not_shared", message, "warning", nodes=apart)
+            self._event_log.event("checkpoints_not_shared", message, "warning", nodes=apart)
         hooked = self._job.kind != "script"
-        if record.resume.source == "nothing" and record.furthest_step and hooked:
-            message = f"No checkpoint exists, so {record.furthest_step} steps must be made again"
-            self._journal.event("restarting_from_scratch", message, "warning")
+        if state.resume.source == "nothing" and state.furthest_step and hooked:
+            message = f"No checkpoint exists, so {state.furthest_step} steps must be made again"
+            self._event_log.event("restarting_from_scratch", message, "warning")
 
-    def learn_facts(self, workers: Sequence[Workers | None]) -> None:
+    def learn_trainer(self, workers: Sequence[Workers | None]) -> None:
         """Announce the generation as soon as its layers and its first step are known."""
-        record, launch = self._record, self._record.order.launch
+        state, launch = self._state, self._state.order.launch
         assert launch
-        facts = next((each.facts for each in workers if each and each.facts), None)
-        if facts and not self._job.trainer and facts != record.facts:
-            record.facts = facts
-            if not record.stepped:
-                record.step = facts.step
-            plan = dataclasses.replace(facts.plan, placement=launch.plan.placement)
-            if record.target is None and not record.stepped:
-                record.plan = plan
-            self._journal.amend({"layout": dataclasses.asdict(facts.layout)})
-        will_tell = self._job.kind == "megatron" or (self._job.kind == "script" and record.facts)
-        if not record.announced and (facts or record.stepped or not will_tell):
-            record.announced = True
+        trainer_info = next(
+            (each.trainer_info for each in workers if each and each.trainer_info), None
+        )
+        if trainer_info and not self._job.trainer and trainer_info != state.trainer_info:
+            state.trainer_info = trainer_info
+            if not state.stepped:
+                state.step = trainer_info.step
+            plan = dataclasses.replace(trainer_info.plan, placement=launch.plan.placement)
+            if state.target is None and not state.stepped:
+                state.plan = plan
+            self._event_log.amend({"layout": dataclasses.asdict(trainer_info.topology)})
+        will_tell = self._job.kind == "megatron" or (
+            self._job.kind == "script" and state.trainer_info
+        )
+        if not state.announced and (trainer_info or state.stepped or not will_tell):
+            state.announced = True
             self._announce(
-                record.target or record.plan, facts.step if facts else launch.resume.step
+                state.target or state.plan,
+                trainer_info.step if trainer_info else launch.resume.step,
             )
 
     def _announce(self, plan: Plan, step: int) -> None:
-        record = self._record
+        state = self._state
         split = f" with layers {list(plan.layers)}" if plan.layers else ""
-        self._journal.event(
+        self._event_log.event(
             "generation_started",
-            f"Generation {record.generation} starts after step {step}{split}: {record.reason}",
-            generation=record.generation,
+            f"Generation {state.generation} starts after step {step}{split}: {state.reason}",
+            generation=state.generation,
             step=step,
-            reason=record.reason,
-            source=record.order.launch.resume.source if record.order.launch else "nothing",
-            hosts=[status.host if status else "" for status in self._roster.statuses()],
+            reason=state.reason,
+            source=state.order.launch.resume.source if state.order.launch else "nothing",
+            hosts=[status.host if status else "" for status in self._membership.statuses()],
             **dataclasses.asdict(plan),
         )
 
     def look(self, workers: Sequence[Workers | None], now: float) -> Literal["lost", "hang"] | None:
-        record, heard = self._record, [each for each in workers if each]
-        assert record.order.launch
-        hooked = record.facts.resumes if record.facts else self._job.kind != "script"
+        state, heard = self._state, [each for each in workers if each]
+        assert state.order.launch
+        hooked = state.trainer_info.resumes if state.trainer_info else self._job.kind != "script"
         if not self._job.trainer and any(w.stopped and w.stopped.finished for w in heard):
             # Nothing tells how long the script's work after its training loop should take.
-            return "lost" if self._roster.absent(now) else None
+            return "lost" if self._membership.absent(now) else None
         # Loading a checkpoint can take far longer than a start without one.
-        start_up = f"start-up from {record.order.launch.resume.source}"
+        start_up = f"start-up from {state.order.launch.resume.source}"
         phases = {start_up if each.phase == "startup" else each.phase for each in heard}
         activity = sum(each.activity for each in heard)
         if not hooked and activity:
@@ -111,16 +121,16 @@ class Vigil:
         phases = phases or {start_up}
         self.deadlines.observe(activity, phases, now)
         # A script's own saves are known only as a phase.
-        if self._job.kind == "script" and self._saving and "save" not in phases and record.stepped:
-            record.durable_at = now
+        if self._job.kind == "script" and self._saving and "save" not in phases and state.stepped:
+            state.durable_at = now
         self._saving = "save" in phases
 
         # A silent agent whose workers still train has only lost its line to Redis.
         stalled = self.deadlines.quiet(now) > max(
             self._job.settings.node_timeout, 3 * self.deadlines.step_seconds
         )
-        for node in self._roster.absent(now):
-            status = self._roster.status(node)
+        for node in self._membership.absent(now):
+            status = self._membership.status(node)
             if stalled or (status and status.leaving):
                 return "lost"
         suspended = any(each.suspended for each in heard)
@@ -152,7 +162,7 @@ class Vigil:
 
     def _has_waited_enough(self, phases: set[str], now: float) -> bool:
         """For workers that may only be busy. They get the time of their most patient phase."""
-        deadlines, kills = self.deadlines, self._record.hang_kills
+        deadlines, kills = self.deadlines, self._state.hang_kills
         limit, phase = max((self._kill_after(phase, now), phase) for phase in phases)
         flag = "--hang-timeout" if phase == "step" else "--phase-timeout"
         if deadlines.quiet(now) <= limit:
@@ -166,22 +176,22 @@ class Vigil:
         return True
 
     def _kill_after(self, phase: str, now: float) -> float:
-        record, launch = self._record, self._record.order.launch
+        state, launch = self._state, self._state.order.launch
         assert launch
         unshared = not launch.shared_checkpoints and self._job.kind != "script"
-        if not record.stepped:
+        if not state.stepped:
             # The state that the workers began with is kept until they have made a step.
             at_risk = 0.0
         elif phase in _WRITING_STATE or unshared:
             # They hold the only copy, and new workers would meet the same storage.
             at_risk = math.inf
         else:
-            at_risk = now - self.deadlines.quiet(now) - record.durable_at
-        kills = record.hang_kills.get(self._place(phase), 0)
+            at_risk = now - self.deadlines.quiet(now) - state.durable_at
+        kills = state.hang_kills.get(self._place(phase), 0)
         return self.deadlines.kill_after(phase, at_risk, kills)
 
     def _place(self, phase: str) -> str:
-        return f"{phase} after step {self._record.step}"
+        return f"{phase} after step {self._state.step}"
 
     def _no_progress(self, phase: str, now: float) -> str:
         return f"No progress in {phase} for {self.deadlines.quiet(now):.0f} s"
@@ -190,7 +200,7 @@ class Vigil:
         """Once for each pause. `late` is the phase that has passed its deadline, if any has."""
         if late and not self._warned_of_hang:
             message = f"{self._no_progress(late, now)}. {advice}"
-            self._journal.event("hang_suspected", message, "warning", ranks=ranks)
+            self._event_log.event("hang_suspected", message, "warning", ranks=ranks)
         self._warned_of_hang = bool(late)
 
     def name_hang(self, workers: Sequence[Workers | None]) -> None:
@@ -203,34 +213,34 @@ class Vigil:
             ranks = list(late_ranks(positions, self._communicators()))
             blame = f"rank(s) {ranks} did not enter the call that their peers wait in"
         if not ranks:
-            self._record.timed_until = self._record.step + STEPS_TIMED_AFTER_A_HANG
+            self._state.timed_until = self._state.step + STEPS_TIMED_AFTER_A_HANG
         story = f"{self._overdue}: {blame if ranks else 'no rank stands out'}"
-        stacks = f"stacks are in {self._journal.folder.name[:-1]}*"
-        self._record.suspicion = f"{story} ({stacks}){self._advice}"
-        self._journal.event("hang_detected", self._record.suspicion, "warning", ranks=ranks)
+        stacks = f"stacks are in {self._event_log.folder.name[:-1]}*"
+        self._state.suspicion = f"{story} ({stacks}){self._advice}"
+        self._event_log.event("hang_detected", self._state.suspicion, "warning", ranks=ranks)
 
     def name_failure(
         self, workers: Sequence[Workers | None], absent: list[int]
     ) -> tuple[str, Failure | None]:
         """The first failure, and not its echoes, in a sentence."""
-        record, job = self._record, self._job
+        state, job = self._state, self._job
         failures = [failure for each in workers if each for failure in each.failures]
         first = min(failures, key=lambda f: (f.cause == "echo", f.time), default=None)
         if absent:
-            assert record.order.launch
+            assert state.order.launch
             slots = (n * job.nproc_per_node + i for n in absent for i in range(job.nproc_per_node))
-            ranks = sorted(map(record.order.launch.plan.rank_in, slots))
-            hosts = [status.host for node in absent if (status := self._roster.status(node))]
+            ranks = sorted(map(state.order.launch.plan.rank_in, slots))
+            hosts = [status.host for node in absent if (status := self._membership.status(node))]
             story = f"Node(s) {absent} ({', '.join(hosts)}) went silent"
-            self._journal.event(
+            self._event_log.event(
                 "worker_failed", story, "warning", ranks=ranks, nodes=absent, reason=story
             )
             return story, None
-        if record.suspicion or not first:
-            return record.suspicion or "Some workers stopped while others went on", None
+        if state.suspicion or not first:
+            return state.suspicion or "Some workers stopped while others went on", None
         who = "The workers' launch" if first.rank is None else f"Rank {first.rank}"
         story = f"{who} failed: {first.summary} (see {first.log})"
-        self._journal.event(
+        self._event_log.event(
             "worker_failed",
             story,
             "warning",

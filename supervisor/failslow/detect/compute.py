@@ -6,12 +6,12 @@ import numpy as np
 
 from failslow.detect.devices import DeviceWatch, SlowDevice
 from failslow.detect.evidence import lasting, symptoms
-from failslow.detect.finding import MOST_NAMED, Finding
+from failslow.detect.finding import MAX_NAMED, Finding
 from failslow.detect.hardware import Verdict
 from failslow.detect.lateness import LatenessWatch
 from failslow.measure.stats import ranks_by_slot
 from failslow.measure.step import Clock, HardwareResult, Step, arrived_late, sampled_ms
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 
 class Sampler:
@@ -58,12 +58,12 @@ def _rows_from_waits(step: Step) -> np.ndarray | None:
 
 
 class ComputeCause:
-    def __init__(self, layout: Layout, can_test: bool) -> None:
-        self.devices = DeviceWatch(layout)
-        self.lateness = LatenessWatch(layout)
+    def __init__(self, topology: Topology, can_test: bool) -> None:
+        self.devices = DeviceWatch(topology)
+        self.lateness = LatenessWatch(topology)
         self.doubtful: list[int] = []
         """Ranks that look slow but are not named until they have been tested."""
-        self._layout = layout
+        self._topology = topology
         self._can_test = can_test
         self._has_hooks = False
         self._rows: np.ndarray | None = None
@@ -86,8 +86,8 @@ class ComputeCause:
                 self.lateness.add(step, kernels, slowed)
 
     def take_result(self, result: HardwareResult, verdict: Verdict, plan: Plan) -> None:
-        groups = {rank // self._layout.tp for rank in verdict.slow_ranks}
-        groups |= {a // self._layout.tp for a, b in verdict.slow_pairs if self._partners(a, b)}
+        groups = {rank // self._topology.tp for rank in verdict.slow_ranks}
+        groups |= {a // self._topology.tp for a, b in verdict.slow_pairs if self._partners(a, b)}
         for rank in result.matmul_ms:
             slot = plan.slot_of(rank)
             device = self.devices.slow.get(slot)
@@ -95,7 +95,7 @@ class ComputeCause:
                 continue
             if rank in verdict.slow_ranks:
                 self._tested[slot] = tuple(s for s in verdict.evidence if f"rank {rank} " in s)
-            elif rank // self._layout.tp in groups:
+            elif rank // self._topology.tp in groups:
                 self._cleared.add(slot)
             elif device.always and not device.has_stage_peers:
                 self.devices.excuse(slot)
@@ -103,7 +103,7 @@ class ComputeCause:
                 self._tested[slot] = ()
 
     def _partners(self, first: int, second: int) -> bool:
-        return first // self._layout.tp == second // self._layout.tp
+        return first // self._topology.tp == second // self._topology.tp
 
     def finding(self, step: Step) -> Finding | None:
         slow, late = self.devices.slow, self.lateness.late
@@ -116,13 +116,13 @@ class ComputeCause:
         if not slow:
             return None
         ranks = ranks_by_slot(step.plan, list(slow))
-        tp = self._layout.tp
+        tp = self._topology.tp
         in_group = Counter(rank // tp for rank in ranks.values())
         late_groups = {ranks[slot] // tp for slot in late if slot in ranks}
         steady = lasting(self._recent)
         named: dict[int, int] = {}
         for slot, rank in sorted(ranks.items(), key=lambda item: item[1]):
-            if len(named) < MOST_NAMED:
+            if len(named) < MAX_NAMED:
                 found = symptoms(steady, rank, slow[slot].host_ms)
                 self._symptoms[slot] = found or self._symptoms.get(slot, [])
             # Waits inside a CUDA graph or a fused kernel cannot be taken out of a layer's time.
@@ -141,7 +141,7 @@ class ComputeCause:
         if not named:
             return None
         evidence: list[str] = []
-        for slot, rank in list(named.items())[:MOST_NAMED]:
+        for slot, rank in list(named.items())[:MAX_NAMED]:
             evidence.append(self._sentence(rank, slow[slot]))
             evidence += [*self._symptoms.get(slot, ()), *self._tested.get(slot, ())]
         return Finding(
@@ -177,7 +177,7 @@ class ComputeCause:
         evidence = [
             f"Rank {rank} comes last to its collectives: the others' kernels wait "
             f"{late[slot].late_ms:.0f} ms a step longer than its own."
-            for slot, rank in list(ranks.items())[:MOST_NAMED]
+            for slot, rank in list(ranks.items())[:MAX_NAMED]
         ]
         return Finding(
             "compute",

@@ -14,7 +14,7 @@ from failslow.detect.sampling import SamplingCost, SamplingWindows
 from failslow.detect.steptime import Slowdown, StepTimeWatch
 from failslow.detect.survey import LinkSurvey
 from failslow.measure.step import Clock, Episode, HardwareResult, HardwareTest, Step
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 REMEMBERED_PLANS = 8
 # Steps for which a slowdown may wait for its cause before it is reported as unknown.
@@ -27,29 +27,29 @@ SLOWED, LEFT_OVER = 1.04, 1.15
 class Detector:
     """Online: it never looks ahead, and its memory does not grow with the number of steps.
 
-    Without a `layout`, all ranks count as replicas of one stage. `can_test` says that the caller
+    Without a `topology`, all ranks count as replicas of one stage. `can_test` says that the caller
     runs what `take_test` returns. `ranks_per_node` lets tests tell a node's inner links from its
     outer ones, which are slower by design.
     """
 
     def __init__(
         self,
-        layout: Layout | None = None,
+        topology: Topology | None = None,
         can_test: bool = False,
         ranks_per_node: int | None = None,
     ) -> None:
-        self._layout = layout or Layout(dp=2**30)
-        self._can_test = can_test and layout is not None
+        self._topology = topology or Topology(dp=2**30)
+        self._can_test = can_test and topology is not None
         self._ranks_per_node = ranks_per_node
-        self._compute = ComputeCause(self._layout, self._can_test)
+        self._compute = ComputeCause(self._topology, self._can_test)
         self._sampler = Sampler()
         self._sampling_cost = SamplingCost()
         self._sampling = SamplingWindows()
         self._links = LinkCause(self._can_test)
-        self._survey = LinkSurvey(self._layout, ranks_per_node)
+        self._survey = LinkSurvey(self._topology, ranks_per_node)
         self._surveying = False
         self._tested_ranks: tuple[int, ...] = ()
-        self._imbalance = ImbalanceWatch(layout or Layout())
+        self._imbalance = ImbalanceWatch(topology or Topology())
         self._book = EpisodeBook()
         self._watch = StepTimeWatch()
         self._watches: dict[Plan, StepTimeWatch] = {}
@@ -142,7 +142,7 @@ class Detector:
         if self._since_test < gap:
             return None
         pairs += self._links.unseen_pairs(plan)
-        tp = self._layout.tp
+        tp = self._topology.tp
         for group in {rank // tp for rank in ranks} if tp > 1 else ():
             pairs += hardware.ring_pairs(range(group * tp, (group + 1) * tp))
         if not ranks and not pairs:
@@ -153,7 +153,7 @@ class Detector:
         self._links.begin_test()
         if not ranks and self._survey.healthy_ms(pairs, plan).keys() == set(pairs):
             return HardwareTest(pairs=tuple(pairs))
-        return hardware.suspect_test(self._layout.world_size, ranks, pairs)
+        return hardware.suspect_test(self._topology.world_size, ranks, pairs)
 
     def _take_test_of_suspects(self, result: HardwareResult, step: Step) -> None:
         clear = self.judge(result)
@@ -167,10 +167,10 @@ class Detector:
         }
         all_ranks = replace(result, matmul_ms={**untested, **result.matmul_ms})
         self._compute.take_result(all_ranks, clear, step.plan)
-        self._links.take_result(result, clear, faint, step, devices.cores.crowded)
+        self._links.take_result(result, clear, faint, step, devices.cpu_contention.crowded)
 
     def _take_survey(self, result: HardwareResult, step: Step) -> None:
-        plan, crowded = step.plan, self._compute.devices.cores.shared
+        plan, crowded = step.plan, self._compute.devices.cpu_contention.shared
         healthy_ms = self._survey.healthy_ms(list(result.transfer_ms), plan)
         slow = hardware.slow_transfers(
             result, self._ranks_per_node, plan, hardware.SLOW_TRANSFER, healthy_ms, crowded
@@ -220,7 +220,7 @@ class Detector:
 
     def _noisy(self) -> bool:
         devices = self._compute.devices
-        return devices.cores.shared or devices.common_rise > 0.1
+        return devices.cpu_contention.shared or devices.common_rise > 0.1
 
     def _measure(self, step: Step, recovered: Slowdown | None) -> None:
         healthy_ms = self._watch.healthy_ms
@@ -233,7 +233,7 @@ class Detector:
         if devices.slow:
             self._imbalance.pause()
         elif rows is not None:
-            self._imbalance.add(step, rows, devices.cores.crowded)
+            self._imbalance.add(step, rows, devices.cpu_contention.crowded)
         timed = (
             None if step.traffic is None else step.traffic[step.traffic["clock"] != Clock.ENQUEUE]
         )

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from failslow.detect import host_time
-from failslow.detect.speed_drift import WanderWatch
-from failslow.measure.cpu_contention import CoreWatch
+from failslow.detect.speed_drift import DriftWatch
+from failslow.measure.cpu_contention import CpuContention
 from failslow.measure.stats import (
     MAD_TO_SIGMA,
     group_low_median,
@@ -22,12 +22,12 @@ from failslow.measure.stats import (
     slots_of,
 )
 from failslow.measure.step import Step
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 WINDOWS = (5, 10, 30)
 SHORTEST, LONGEST = WINDOWS[0], WINDOWS[-1]
-LEAST_RISE = 0.09
-LEAST_REMAINDER = 0.05
+MIN_RISE = 0.09
+MIN_REMAINDER = 0.05
 # Healthy devices of one model differ by a few percent.
 PEER_ALLOWANCE = 0.04
 MEMORY_STEPS = 500
@@ -38,7 +38,7 @@ _SLOT = np.dtype(
         ("usual", "<f8"),
         ("usual_data", "<f4"),
         ("last_cost", "<f4"),
-        *CoreWatch.FIELDS,
+        *CpuContention.FIELDS,
         *host_time.FIELDS,
         # What a slow device's excess was when a change of plan made its old cost meaningless.
         ("carried", "<f4"),
@@ -63,15 +63,15 @@ class SlowDevice:
 
 
 class DeviceWatch:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, topology: Topology) -> None:
         self.slow: dict[int, SlowDevice] = {}
         self.suspects: set[int] = set()
         """Slots that are slow, or have been for too few steps to say."""
         self.common_rise = 0.0
         """How much slower than usual the typical device is."""
-        self.cores = CoreWatch()
-        self._wander = WanderWatch()
-        self._layout = layout
+        self.cpu_contention = CpuContention()
+        self._drift = DriftWatch()
+        self._topology = topology
         self._state = np.zeros(0, _SLOT)
         self._excused: set[int] = set()
         self._plan: Plan | None = None
@@ -94,7 +94,7 @@ class DeviceWatch:
             self._state = np.concatenate([self._state, extra])
         by_layer = bool((rows["layer_ms"] > 0).all())
         self._follow_plan(step.plan, by_layer)
-        stages, _, _ = places_of(self._layout, rows["rank"])
+        stages, _, _ = places_of(self._topology, rows["rank"])
         state = self._state[slots]
         cost = self._cost(step, rows, state)
         self._learn_start(state, cost)
@@ -105,7 +105,7 @@ class DeviceWatch:
         self.common_rise, self._last_common = min(common, self._last_common), common
         # And where most ranks have become quicker, one that has not is slow.
         rise -= self.common_rise + min(0.0, -low_median(-rise))
-        luck = self.cores.add(rows, state, cost)
+        luck = self.cpu_contention.add(rows, state, cost)
         # A rank that was named for a taken core has not recovered just because others queue too.
         luck[np.isin(slots, [slot for slot, device in self.slow.items() if device.contended])] = 0
         rise -= np.clip(rise, 0, luck)
@@ -114,7 +114,7 @@ class DeviceWatch:
             self._judge(state, slots, expected, has_peers)
         self._learn(state, slots, cost)
         self._state[slots] = state
-        self._wander.add(self._state["last_cost"], self.slow)
+        self._drift.add(self._state["last_cost"], self.slow)
         for slot in [slot for slot, device in self.slow.items() if device.factor <= 1]:
             self._recover(slot)
 
@@ -128,14 +128,14 @@ class DeviceWatch:
             for slot in self.slow.keys() - set(plan.placement):
                 self._recover(slot)
         # Without layer times, the embedding and the loss blur the cost of a layer.
-        if by_layer != self._by_layer or (moved and not by_layer and self._layout.pp > 1):
+        if by_layer != self._by_layer or (moved and not by_layer and self._topology.pp > 1):
             self._state[:] = 0
             for slot, device in self.slow.items():
                 self._state["carried"][slot] = math.log(device.factor)
         self._by_layer = by_layer
 
     def _cost(self, step: Step, rows: np.ndarray, state: np.ndarray) -> np.ndarray:
-        stages, replicas, shards = places_of(self._layout, rows["rank"])
+        stages, replicas, shards = places_of(self._topology, rows["rank"])
         work = share_of(step.plan.layers, stages)
         if (rows["tokens"] > 0).all():
             work *= rows["tokens"]
@@ -147,7 +147,7 @@ class DeviceWatch:
         # A loader counts by how much longer it takes than it did, or than its peers' do.
         data = np.nan_to_num(rows["data_ms"] / rows["compute_ms"], posinf=0.0)
         if data.any():
-            peers, _ = group_low_median(data, stages * self._layout.tp + shards)
+            peers, _ = group_low_median(data, stages * self._topology.tp + shards)
             learning = state["samples"] < SHORTEST
             state["usual_data"][learning] = data[learning]
             cost += np.log1p(np.maximum(0, data - np.minimum(peers, state["usual_data"])))
@@ -206,14 +206,14 @@ class DeviceWatch:
         for window in WINDOWS:
             ordered = np.sort(rises[:, -window:], axis=1)
             error = self._noise * np.sqrt(1.5 / window + 1 / np.minimum(samples, MEMORY_STEPS))
-            threshold = np.maximum(max(LEAST_RISE, self._wander.reach), errors * error)
-            threshold[contended] = 2 * LEAST_RISE
+            threshold = np.maximum(max(MIN_RISE, self._drift.reach), errors * error)
+            threshold[contended] = 2 * MIN_RISE
             # Most of a window must be slow, and all of the shortest: spikes come in clusters.
             quick = ordered[:, 0 if window == SHORTEST else window // 4]
             sustained = np.minimum(ordered[:, (window - 1) // 2], 2 * quick)
             score = np.maximum(score, (samples > window) * sustained / threshold)
         latest = np.median(rises[:, -SHORTEST:], axis=1)
-        score[latest < LEAST_REMAINDER] = 0
+        score[latest < MIN_REMAINDER] = 0
         known = np.isin(slots, list(self.slow))
         # Devices that slowed together are named together, though noise delays some.
         bar = 0.8 if (score[~known] >= 1).any() else 1
@@ -230,14 +230,14 @@ class DeviceWatch:
                 bool(has_peers[index]),
                 bool(contended[index]),
             )
-        window = SHORTEST if self._noise < LEAST_REMAINDER else 8
+        window = SHORTEST if self._noise < MIN_REMAINDER else 8
         for index in np.flatnonzero(known & (samples > SHORTEST)):
             device = self.slow[int(slots[index])]
             excess = math.log(device.factor)
-            level = max(LEAST_REMAINDER, min(1.5 * self._noise, excess / 2))
+            level = max(MIN_REMAINDER, min(1.5 * self._noise, excess / 2))
             # Once a taken core is free again, what is left must be a fault in its own right.
             device.contended |= bool(contended[index])
-            level = max(level, self._wander.reach * (1 if device.contended else 0.6))
+            level = max(level, self._drift.reach * (1 if device.contended else 0.6))
             if np.sort(rises[index, -window:])[-2 - window // 8] < level and not contended[index]:
                 device.factor = 1.0
             elif latest[index] > level:
@@ -245,8 +245,8 @@ class DeviceWatch:
         for index in np.flatnonzero(np.isin(slots, list(self.slow))):
             device = self.slow[int(slots[index])]
             device.host_ms = host_time.delay_ms(state[index], device.factor)
-        rising = rises[:, -2:].min(axis=1) > max(LEAST_RISE, self._noise)
-        rising |= latest > max(LEAST_RISE, 1.5 * self._noise)
+        rising = rises[:, -2:].min(axis=1) > max(MIN_RISE, self._noise)
+        rising |= latest > max(MIN_RISE, 1.5 * self._noise)
         self.suspects = {*slots[rising | (state["contended_for"] > 1)].tolist(), *self.slow}
 
     def _learn(self, state: np.ndarray, slots: np.ndarray, cost: np.ndarray) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from failslow.measure.step import Cause
 
-MOST_NAMED = 8
+MAX_NAMED = 8
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,6 @@ def name_ranks(ranks: Iterable[int]) -> str:
     names = [str(rank) for rank in ranks]
     if len(names) == 1:
         return f"rank {names[0]}"
-    if len(names) > MOST_NAMED:
-        names[MOST_NAMED:] = [f"{len(names) - MOST_NAMED} more"]
+    if len(names) > MAX_NAMED:
+        names[MAX_NAMED:] = [f"{len(names) - MAX_NAMED} more"]
     return f"ranks {', '.join(names[:-1])} and {names[-1]}"

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple, TypeVar
 
-from failslow.detect.finding import MOST_NAMED
+from failslow.detect.finding import MAX_NAMED
 from failslow.measure.step import HardwareResult, HardwareTest
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 Pair = tuple[int, int]
 Key = TypeVar("Key")
@@ -17,7 +17,7 @@ SLOW_TRANSFER = 1.5
 # Where a job's own traffic has already shown the fault, the test need only say where it is.
 SLOW_SUSPECT_TRANSFER = 1.12
 # Smaller differences are the jitter of waking a process.
-LEAST_GAP_MS = 0.5
+MIN_GAP_MS = 0.5
 # Ranks that share cores can lose this long in a test to the scheduler.
 LONGEST_QUEUE_MS = 20
 # Only GPUs send this much. Their time is the mean of many transfers, with no waking in between.
@@ -39,20 +39,20 @@ def ring_pairs(ranks: Sequence[int]) -> list[Pair]:
     return [(min(pair), max(pair)) for pair in neighbours]
 
 
-def preflight_test(layout: Layout) -> HardwareTest:
+def preflight_test(topology: Topology) -> HardwareTest:
     """Every rank, and each one's link to the next in its tensor, data and pipeline groups."""
     pairs: set[Pair] = set()
-    for rank in range(layout.world_size):
-        stage, replica = layout.stage_of(rank), layout.replica_of(rank)
-        shard = layout.shard_of(rank)
+    for rank in range(topology.world_size):
+        stage, replica = topology.stage_of(rank), topology.replica_of(rank)
+        shard = topology.shard_of(rank)
         for peer in (
-            layout.rank_at(stage, replica, (shard + 1) % layout.tp),
-            layout.rank_at(stage, (replica + 1) % layout.dp, shard),
-            layout.rank_at(min(stage + 1, layout.pp - 1), replica, shard),
+            topology.rank_at(stage, replica, (shard + 1) % topology.tp),
+            topology.rank_at(stage, (replica + 1) % topology.dp, shard),
+            topology.rank_at(min(stage + 1, topology.pp - 1), replica, shard),
         ):
             if peer != rank:
                 pairs.add((min(rank, peer), max(rank, peer)))
-    return HardwareTest(tuple(range(layout.world_size)), tuple(sorted(pairs)))
+    return HardwareTest(tuple(range(topology.world_size)), tuple(sorted(pairs)))
 
 
 def suspect_test(world_size: int, ranks: Iterable[int], pairs: Iterable[Pair]) -> HardwareTest:
@@ -76,7 +76,7 @@ def node_of(rank: int, plan: Plan, ranks_per_node: int | None) -> int:
 
 
 def _outliers(
-    times: Mapping[Key, float], ratio: float, gap_ms: float = LEAST_GAP_MS
+    times: Mapping[Key, float], ratio: float, gap_ms: float = MIN_GAP_MS
 ) -> dict[Key, float]:
     """The keys that stand clear of the quicker half, each with the time that is typical."""
     ordered = sorted(ms for ms in times.values() if ms > 0)
@@ -97,7 +97,7 @@ def slow_transfers(
     crowded: bool = False,
 ) -> dict[Pair, float]:
     """The slow pairs with their usual times: their own healthy ones, or else their peers'."""
-    gap_ms = LONGEST_QUEUE_MS if crowded else LEAST_GAP_MS
+    gap_ms = LONGEST_QUEUE_MS if crowded else MIN_GAP_MS
     if result.transfer_bytes >= GPU_TRANSFER_BYTES:
         gap_ms = 0
     kinds: dict[bool, dict[Pair, float]] = defaultdict(dict)
@@ -145,12 +145,12 @@ def judge(
         evidence += [
             f"In a test, rank {rank} {work} in {times[rank]:.1f} ms, "
             f"against {typical:.1f} ms on other ranks."
-            for rank, typical in sorted(slow.items())[:MOST_NAMED]
+            for rank, typical in sorted(slow.items())[:MAX_NAMED]
         ]
     healthy_ms = healthy_ms or {}
     slow_pairs = slow_transfers(result, ranks_per_node, plan or Plan(), slow_transfer, healthy_ms)
     evidence += [
         transfer_sentence(result, pair, usual_ms, pair in healthy_ms)
-        for pair, usual_ms in sorted(slow_pairs.items())[:MOST_NAMED]
+        for pair, usual_ms in sorted(slow_pairs.items())[:MAX_NAMED]
     ]
     return Verdict(tuple(sorted(slow_ranks)), tuple(sorted(slow_pairs)), tuple(evidence))

@@ -8,7 +8,7 @@ import numpy as np
 from failslow.detect.finding import Finding
 from failslow.measure.stats import places_of, share_of
 from failslow.measure.step import Step
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 WINDOW = 12
 # The longest stage over the mean stage, and the slowest replica over the mean replica.
@@ -40,10 +40,10 @@ def _move_together(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 class ImbalanceWatch:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, topology: Topology) -> None:
         self.stages: Finding | None = None
         self.data: Finding | None = None
-        self._layout = layout
+        self._topology = topology
         self._samples: deque[_Sample] = deque(maxlen=WINDOW)
         self._plan = Plan()
         self._first_layers: tuple[int, ...] = ()
@@ -53,36 +53,38 @@ class ImbalanceWatch:
         self._samples.clear()
 
     def add(self, step: Step, rows: np.ndarray, crowded: bool) -> None:
-        layout = self._layout
-        if layout.pp == layout.dp == 1:
+        topology = self._topology
+        if topology.pp == topology.dp == 1:
             return
         if step.plan != self._plan:
             self._plan = step.plan
             self._first_layers = self._first_layers or step.plan.layers
             self._samples.clear()
-        stages, replicas, _ = places_of(layout, rows["rank"])
+        stages, replicas, _ = places_of(topology, rows["rank"])
         batches = share_of(step.plan.micro_batches, replicas)
         cost = rows["compute_ms"] / batches
-        by_replica = _means(cost, replicas, layout.dp)
+        by_replica = _means(cost, replicas, topology.dp)
         typical = np.nanmean(by_replica)
-        tokens = _means(rows["tokens"] / batches, replicas, layout.dp)
+        tokens = _means(rows["tokens"] / batches, replicas, topology.dp)
         if np.isfinite(tokens).all() and np.ptp(tokens) > 0.02 * tokens.mean():
             follows_data = _move_together(by_replica / typical, tokens / tokens.mean())
         elif crowded or (rows["cpu_wait_ms"] > 0.05 * rows["compute_ms"]).any():
             follows_data = False
-        elif layout.pp > 1:
+        elif topology.pp > 1:
             # A long sample slows its replica on every stage; noise strikes devices one by one.
-            ends = [stages == 0, stages == layout.pp - 1]
-            follows_data = _move_together(*(_means(cost[e], replicas[e], layout.dp) for e in ends))
+            ends = [stages == 0, stages == topology.pp - 1]
+            follows_data = _move_together(
+                *(_means(cost[e], replicas[e], topology.dp) for e in ends)
+            )
         else:
-            follows_data = layout.dp >= 4 and not np.isfinite(rows["cpu_wait_ms"]).any()
+            follows_data = topology.dp >= 4 and not np.isfinite(rows["cpu_wait_ms"]).any()
             forward, backward = rows["forward_ms"], rows["backward_ms"]
-            if layout.dp >= 4 and (forward > 0).all() and (backward > 0).all():
+            if topology.dp >= 4 and (forward > 0).all() and (backward > 0).all():
                 follows_data = _move_together(np.log(forward), np.log(backward))
         self._samples.append(
             _Sample(
                 step.step,
-                _means(rows["compute_ms"], stages, layout.pp),
+                _means(rows["compute_ms"], stages, topology.pp),
                 float(np.nanmax(by_replica) / typical),
                 int(np.nanargmax(by_replica)),
                 follows_data,
@@ -111,7 +113,7 @@ class ImbalanceWatch:
 
     def _judge_stages(self) -> Finding | None:
         times = np.array([sample.stage_ms for sample in self._samples])
-        if self._layout.pp == 1 or np.isnan(times).any():
+        if self._topology.pp == 1 or np.isnan(times).any():
             return self.stages
         shares = times / times.mean(axis=1, keepdims=True)
         stage = int(np.median(shares, axis=0).argmax())
@@ -125,6 +127,6 @@ class ImbalanceWatch:
                 return None
         elif ordered[1] < LONG_STAGE:
             return None
-        name = "The last stage" if stage == self._layout.pp - 1 else f"Stage {stage}"
+        name = "The last stage" if stage == self._topology.pp - 1 else f"Stage {stage}"
         evidence = f"{name} computes {excess:.2f} times as long as the average stage."
         return Finding("stage_imbalance", self._samples[0].step, (), (evidence,), 1 - 1 / excess)

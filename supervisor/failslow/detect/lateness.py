@@ -10,7 +10,7 @@ import numpy as np
 
 from failslow.measure.stats import MAD_TO_SIGMA, group_low_median, places_of, slots_of
 from failslow.measure.step import Step
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 # Shares of a step.
 LATE, ON_TIME = 0.07, 0.035
@@ -36,9 +36,9 @@ class LateDevice:
 
 
 class LatenessWatch:
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, topology: Topology) -> None:
         self.late: dict[int, LateDevice] = {}
-        self._layout = layout
+        self._topology = topology
         self._state = np.zeros(0, _SLOT)
 
     def forget(self) -> None:
@@ -53,11 +53,11 @@ class LatenessWatch:
             extra = np.zeros(slots.max() + 1 - len(self._state), _SLOT)
             self._state = np.concatenate([self._state, extra])
         state = self._state[slots]
-        layout = self._layout
+        topology = self._topology
         # Stages wait for different times by design. Without stage peers, only a change counts.
-        hidden_stages = layout.pp == 1 and bool((rows["peer"] >= 0).any())
-        by_history = hidden_stages or layout.tp * layout.dp == 1
-        groups = np.zeros_like(ranks) if by_history else places_of(layout, ranks)[0]
+        hidden_stages = topology.pp == 1 and bool((rows["peer"] >= 0).any())
+        by_history = hidden_stages or topology.tp * topology.dp == 1
+        groups = np.zeros_like(ranks) if by_history else places_of(topology, ranks)[0]
         # A rank whose window was cut short has short kernels for no fault of its own.
         calls = np.bincount(index, rows["calls"])
         complete = by_history | (calls >= -0.9 * group_low_median(-calls, groups)[0])

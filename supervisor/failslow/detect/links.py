@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from failslow.detect.finding import MOST_NAMED, Finding, name_ranks
+from failslow.detect.finding import MAX_NAMED, Finding, name_ranks
 from failslow.detect.hardware import LONGEST_QUEUE_MS, Pair, Verdict, ring_pairs
 from failslow.detect.transfers import SlowChannel, TransferWatch
 from failslow.measure.stats import ranks_by_slot
@@ -11,7 +11,7 @@ from failslow.topology.layout import Plan
 
 # Without tests, a link that the job has stopped using is given up on after this many steps.
 UNSEEN_STEPS = 200
-MOST_CHANNELS = 64
+MAX_CHANNELS = 64
 # Such a rise is worth a test even where noise hides it in the step time.
 GLARING = 3
 
@@ -58,7 +58,7 @@ class LinkCause:
         self._doubtful = []
         channels = sorted(self.transfers.slow, key=lambda channel: len(channel.ranks))
         explained: list[frozenset[int]] = []
-        for channel in channels[:MOST_CHANNELS]:
+        for channel in channels[:MAX_CHANNELS]:
             slots = frozenset(plan.slot_of(rank) for rank in channel.ranks)
             inside = [link for ends, link in self._links.items() if ends <= slots]
             for link in inside:
@@ -163,5 +163,5 @@ class LinkCause:
             "link",
             min(link.first_step for link in links),
             tuple(sorted({ranks[slot] for ends in self._links for slot in ends})),
-            tuple(sentence for link in links[:MOST_NAMED] for sentence in link.evidence),
+            tuple(sentence for link in links[:MAX_NAMED] for sentence in link.evidence),
         )

@@ -12,21 +12,21 @@ import numpy as np
 from failslow.measure.stats import MAD_TO_SIGMA
 
 # The least rise worth reporting, by window length: the shorter a slowdown, the worse it must be.
-LEAST_RISE = {4: 0.14, 8: 0.11, 16: 0.06, 24: 0.04, 48: 0.04}
-SHORTEST = min(LEAST_RISE)
+MIN_RISE = {4: 0.14, 8: 0.11, 16: 0.06, 24: 0.04, 48: 0.04}
+SHORTEST = min(MIN_RISE)
 # A rise this large counts however it came about.
 PLAIN_RISE = 0.14
 DRIFT_WINDOW = 128
-LEAST_DRIFT = 0.06
+MIN_DRIFT = 0.06
 SPEED_UP_WINDOW = 48
 STANDARD_ERRORS = 4.1
 # Of two normal values, in standard deviations.
 UPPER_QUARTILE_GAP = 1.627
-LEAST_HISTORY = 6
-MOST_HISTORY = 512
-MOST_BLOCKS = 256
+MIN_HISTORY = 6
+MAX_HISTORY = 512
+MAX_BLOCKS = 256
 # An episode lasts while steps stay this far above the healthy level.
-LEAST_REMAINDER = 0.04
+MIN_REMAINDER = 0.04
 
 
 def _midmean(values: list[float]) -> float:
@@ -118,12 +118,12 @@ class StepTimeWatch:
 
     def _learn(self) -> None:
         history = self._history
-        del history[:-MOST_HISTORY]
+        del history[:-MAX_HISTORY]
         self._until_refresh = len(history) // 16
         # The points under test stay out of the baseline.
-        held_out = max(SHORTEST, min(max(LEAST_RISE), len(history) // 2))
+        held_out = max(SHORTEST, min(max(MIN_RISE), len(history) // 2))
         count = len(history) - held_out
-        if count < LEAST_HISTORY:
+        if count < MIN_HISTORY:
             return
         past = np.array(history[:count])
         self._level = _midmean(history[:count])
@@ -133,7 +133,7 @@ class StepTimeWatch:
         reach = 2.5 * max(self._noise, self._spread)
         sums = np.cumsum(np.clip(past - self._level, -reach, reach))
         noise = self._noise
-        for window, least in LEAST_RISE.items():
+        for window, least in MIN_RISE.items():
             if window > held_out:
                 break
             if count >= 5 * window:
@@ -145,7 +145,7 @@ class StepTimeWatch:
             self._thresholds[window] = max(least, (STANDARD_ERRORS + 4 / window) * error)
         if len(history) > 2 * SPEED_UP_WINDOW:
             slower = sorted(history[-SPEED_UP_WINDOW:])[-SPEED_UP_WINDOW // 4]
-            if slower < self._level - max(LEAST_DRIFT, self._spread):
+            if slower < self._level - max(MIN_DRIFT, self._spread):
                 # The run has become faster for good, so its older steps are no standard.
                 del history[:-SPEED_UP_WINDOW]
                 self._until_refresh = 0
@@ -194,7 +194,7 @@ class StepTimeWatch:
 
     def _add_block(self) -> None:
         self._blocks.append(_midmean(self._history[-DRIFT_WINDOW:]))
-        if len(self._blocks) > MOST_BLOCKS:
+        if len(self._blocks) > MAX_BLOCKS:
             del self._blocks[1::2]
             self._block_spacing *= 2
         self._until_block = self._block_spacing
@@ -202,17 +202,17 @@ class StepTimeWatch:
         error = self._noise * math.sqrt(4 / DRIFT_WINDOW)
         if len(self._blocks) >= 12:
             error = max(error, _jitter(np.array(self._blocks), 2))
-        self._drift_threshold = max(LEAST_DRIFT, STANDARD_ERRORS * error)
+        self._drift_threshold = max(MIN_DRIFT, STANDARD_ERRORS * error)
 
     def _open(self, level: float, rise: float, reach: int, spread: float) -> None:
         """Open a slowdown from the point that best divides healthy steps from slow ones."""
-        reach = min(reach, len(self._steps), len(self._history) - LEAST_HISTORY)
+        reach = min(reach, len(self._steps), len(self._history) - MIN_HISTORY)
         gain, best_gain, length = 0.0, -math.inf, 1
         for back in range(1, reach + 1):
             gain += min(max(self._history[-back] - level, 0.0), rise) - rise / 2
             if gain > best_gain:
                 best_gain, length = gain, back
-        margin = max(min(LEAST_REMAINDER, 0.6 * rise), min(rise / 2, 2 * spread))
+        margin = max(min(MIN_REMAINDER, 0.6 * rise), min(rise / 2, 2 * spread))
         self.slowdown = Slowdown(self._steps[-length], self._steps[-1], level, margin)
         self._inside = self._history[-length:]
         del self._history[-length:]

@@ -9,7 +9,7 @@ import numpy as np
 from failslow.detect.hardware import Pair, node_of, ring_pairs
 from failslow.detect.steptime import Slowdown
 from failslow.measure.step import Communicator, HardwareResult, Step
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 # Each peer costs a round of the test, and NCCL's buffers for a connection.
 MAX_PEERS = 10
@@ -22,13 +22,13 @@ PATIENCE = 24
 MIN_GAP, FIRST_GAP, MAX_GAP = 4, 40, 5120
 
 
-def _layout_groups(layout: Layout) -> list[Communicator]:
-    grid = np.arange(layout.world_size).reshape(layout.pp, layout.dp, layout.tp)
-    groups = [Communicator(tuple(row), "tp") for row in grid.reshape(-1, layout.tp).tolist()]
-    replicas = grid.swapaxes(1, 2).reshape(-1, layout.dp).tolist()
+def _layout_groups(topology: Topology) -> list[Communicator]:
+    grid = np.arange(topology.world_size).reshape(topology.pp, topology.dp, topology.tp)
+    groups = [Communicator(tuple(row), "tp") for row in grid.reshape(-1, topology.tp).tolist()]
+    replicas = grid.swapaxes(1, 2).reshape(-1, topology.dp).tolist()
     groups += [Communicator(tuple(row), "dp") for row in replicas]
     return groups + [
-        Communicator(tuple(row), "pp") for row in grid.reshape(layout.pp, -1).T.tolist()
+        Communicator(tuple(row), "pp") for row in grid.reshape(topology.pp, -1).T.tolist()
     ]
 
 
@@ -63,10 +63,10 @@ def _group_pairs(group: Communicator, sends: bool, nodes: Sequence[int]) -> Iter
         yield from combinations(group.ranks, 2)
 
 
-def used_pairs(layout: Layout, step: Step, ranks_per_node: int | None) -> tuple[Pair, ...]:
+def used_pairs(topology: Topology, step: Step, ranks_per_node: int | None) -> tuple[Pair, ...]:
     """The links of the communicators that the probe saw in this step, or else of the layout."""
-    groups = _busy_groups(step) or [(group, False) for group in _layout_groups(layout)]
-    nodes = [node_of(rank, step.plan, ranks_per_node) for rank in range(layout.world_size)]
+    groups = _busy_groups(step) or [(group, False) for group in _layout_groups(topology)]
+    nodes = [node_of(rank, step.plan, ranks_per_node) for rank in range(topology.world_size)]
     pairs: set[Pair] = set()
     peers: Counter[int] = Counter()
     for group, sends in groups:
@@ -97,8 +97,8 @@ def _lacks_peers(pairs: Sequence[Pair], plan: Plan, ranks_per_node: int | None) 
 class LinkSurvey:
     """Says when to test all links, and keeps their healthy times, by slot."""
 
-    def __init__(self, layout: Layout, ranks_per_node: int | None) -> None:
-        self._layout, self._ranks_per_node = layout, ranks_per_node
+    def __init__(self, topology: Topology, ranks_per_node: int | None) -> None:
+        self._topology, self._ranks_per_node = topology, ranks_per_node
         self._healthy_ms: dict[frozenset[int], float] = {}
         self._referenced: set[tuple[int, ...]] = set()
         self._ever_timed = self._peers_doubted = self._for_reference = self._due = False
@@ -128,7 +128,7 @@ class LinkSurvey:
         settled = self._healthy_for >= REFERENCE_STEP and not self._ever_timed
         if not self._due and (not settled or placement in self._referenced):
             return ()
-        pairs = used_pairs(self._layout, step, self._ranks_per_node)
+        pairs = used_pairs(self._topology, step, self._ranks_per_node)
         self._for_reference = not self._due
         if self._for_reference:
             self._referenced.add(placement)

@@ -10,11 +10,11 @@ from failslow.measure.step import Step
 
 # Kernel times come in short windows, but are far steadier than a host's.
 HOST_SAMPLES, DEVICE_SAMPLES = 5, 2
-LEAST_RISE = 0.12
+MIN_RISE = 0.12
 # Channels in the same role may cross different hardware, so peers are a loose standard.
 PEER_RISE = np.log(1.5)
 # A channel matters when its extra time is this share of a step.
-LEAST_SHARE = 0.03
+MIN_SHARE = 0.03
 MEMORY_STEPS = 200
 
 _CHANNEL = np.dtype(
@@ -78,12 +78,12 @@ class TransferWatch:
         growth = np.log(np.maximum(1, channels.call_bytes / np.maximum(state["call_bytes"], 1)))
         peers, _ = group_low_median(value, channels.role)
         usual = np.where(known, state["usual"] + growth, peers)
-        threshold = np.where(known, np.maximum(LEAST_RISE, 3 * state["noise"]), PEER_RISE)
+        threshold = np.where(known, np.maximum(MIN_RISE, 3 * state["noise"]), PEER_RISE)
         rise = value - usual
         extra_ms = (channels.transfer_ms - np.exp(usual)) * channels.calls
         share = np.minimum(extra_ms, channels.least_total_ms) / step.time_ms
-        slow = (rise > threshold) & (share > LEAST_SHARE)
-        normal = (rise < threshold / 2) | (share < LEAST_SHARE / 3)
+        slow = (rise > threshold) & (share > MIN_SHARE)
+        normal = (rise < threshold / 2) | (share < MIN_SHARE / 3)
         state["since"][slow & (state["slow_for"] == 0)] = step.step
         state["slow_for"] = (state["slow_for"] + 1) * slow
         state["normal_for"] = (state["normal_for"] + 1) * normal

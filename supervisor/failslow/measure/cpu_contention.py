@@ -14,7 +14,7 @@ SLACK = 0.02
 FULL_RESPONSE = 0.4
 
 
-class CoreWatch:
+class CpuContention:
     FIELDS = (("last_wait", "<f4"), ("contended_for", "<i4"))
     """What it keeps in each device's record."""
 

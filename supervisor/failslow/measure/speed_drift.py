@@ -3,11 +3,11 @@ each device."""
 
 import numpy as np
 
-MOST_SERIES = 256
-WANDER_SAMPLES, FEWEST_WANDER_SAMPLES = 128, 12
-LEAST_WANDER, MOST_WANDER = 0.04, 0.25
-WANDER_REACH = 2.5
-"""In units of the wander, the largest change that it explains."""
+MAX_SERIES = 256
+DRIFT_SAMPLES, MIN_DRIFT_SAMPLES = 128, 12
+MIN_DRIFT, MAX_DRIFT = 0.04, 0.25
+DRIFT_REACH = 2.5
+"""In units of the drift, the largest change that it explains."""
 
 
 def despiked(samples: np.ndarray) -> np.ndarray:
@@ -20,15 +20,15 @@ def despiked(samples: np.ndarray) -> np.ndarray:
 
 def noise_of(samples: np.ndarray) -> float:
     """Relative standard deviation, from successive differences so that jumps hardly count."""
-    logs = np.log(samples[:, np.flatnonzero(samples.min(axis=0) > 0)[:MOST_SERIES]])
+    logs = np.log(samples[:, np.flatnonzero(samples.min(axis=0) > 0)[:MAX_SERIES]])
     changes = np.abs(np.diff(logs, axis=0))
     # For normal noise the median absolute difference is 0.954 deviations.
     return float(np.median(changes)) / 0.954 if changes.size else 0.0
 
 
-def wander_of(samples: np.ndarray) -> float:
+def drift_of(samples: np.ndarray) -> float:
     """Half of the typical device's slow swing to and fro, as on a shared host. Else zero."""
-    if len(samples) < FEWEST_WANDER_SAMPLES:
+    if len(samples) < MIN_DRIFT_SAMPLES:
         return 0.0
     samples = samples[:, (np.isfinite(samples) & (samples > 0)).all(axis=0)]
     if not samples.size:
@@ -39,5 +39,5 @@ def wander_of(samples: np.ndarray) -> float:
     risen = smooth - np.minimum.accumulate(smooth)
     swings = np.minimum(*(np.quantile(each, 0.9, axis=0) for each in (fallen, risen)))
     spread = float(np.quantile(swings, 0.5, method="lower")) / 2
-    wander = max(spread**2 - (1.5 * noise_of(samples)) ** 2, 0) ** 0.5
-    return min(wander, MOST_WANDER) if wander >= LEAST_WANDER else 0.0
+    drift = max(spread**2 - (1.5 * noise_of(samples)) ** 2, 0) ** 0.5
+    return min(drift, MAX_DRIFT) if drift >= MIN_DRIFT else 0.0

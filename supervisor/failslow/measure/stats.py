@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 # A normal distribution's standard deviation over its median absolute deviation.
 MAD_TO_SIGMA = 1.4826
@@ -24,9 +24,9 @@ def group_low_median(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray
     return ordered[middles][group], sizes[group]
 
 
-def places_of(layout: Layout, ranks: Any) -> tuple[np.ndarray, ...]:
+def places_of(topology: Topology, ranks: Any) -> tuple[np.ndarray, ...]:
     """The stages, replicas and tensor shards of an array of ranks."""
-    places = (layout.stage_of(ranks), layout.replica_of(ranks), layout.shard_of(ranks))
+    places = (topology.stage_of(ranks), topology.replica_of(ranks), topology.shard_of(ranks))
     return tuple(np.asarray(place) for place in places)
 
 

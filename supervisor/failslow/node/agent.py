@@ -21,8 +21,8 @@ from failslow.node.telemetry.sensors import Sensors, visible_gpus
 from failslow.node.uplink import Uplink
 from failslow.node.workers.environment import is_preloaded
 from failslow.node.workers.failures import signal_name
-from failslow.node.workers.standby_pool import Pool
-from failslow.node.workers.worker_group import Crew, Site
+from failslow.node.workers.standby_pool import StandbyPool
+from failslow.node.workers.worker_group import Site, WorkerGroup
 from failslow.protocol.orders import HEARTBEAT_SECONDS, Directives, NodeStatus, Order, Stop, Workers
 from failslow.protocol.worker_messages import Assignment, Command
 from failslow.runlog import folder as log_folders
@@ -67,11 +67,13 @@ class Agent:
         self._handovers = HandoverCleaner(memory_folder, loop.wake)
         ports = job.settings.master_port
         self._ports = PortReserve(port_range(ports) if ports else None)
-        self._pool = Pool(job, loop, env, self._write_output) if is_preloaded(job) else None
+        self._standby_pool = (
+            StandbyPool(job, loop, env, self._write_output) if is_preloaded(job) else None
+        )
         sensors = Sensors(visible_gpus(env) if job.device == "cuda" else [])
-        self._site = Site(loop, env, self._pool, sensors, self._write_output, uplink.send)
+        self._site = Site(loop, env, self._standby_pool, sensors, self._write_output, uplink.send)
         self._order = Order()
-        self._crew: Crew | None = None
+        self._worker_group: WorkerGroup | None = None
         self._log_folder: Path | None = None
         self._output: BackgroundWriter | None = None
         self._early_output = bytearray()
@@ -108,7 +110,7 @@ class Agent:
 
     @property
     def _working(self) -> bool:
-        return bool(self._crew and self._crew.alive)
+        return bool(self._worker_group and self._worker_group.alive)
 
     def _take_signals(self) -> bool:
         taken = bool(self._loop.signals)
@@ -145,14 +147,14 @@ class Agent:
         self._sharing.look(order.folder_token)
         if node is not None and not self._log_folder:
             self._open_logs(node)
-        if self._crew:
-            current = order.launch and order.launch.generation == self._crew.generation
+        if self._worker_group:
+            current = order.launch and order.launch.generation == self._worker_group.generation
             if order.intent in ("clear", "exit") or not current or node is None:
-                self._crew.clear()
+                self._worker_group.clear()
             elif order.intent == "diagnose":
-                self._crew.diagnose()
-            self._crew.telemetry.set_device_timing(order.device_timing)
-        latest = self._crew.generation if self._crew else 0
+                self._worker_group.diagnose()
+            self._worker_group.telemetry.set_device_timing(order.device_timing)
+        latest = self._worker_group.generation if self._worker_group else 0
         self._handovers.keep_only((order.keep_handover, latest))
 
     def _open_logs(self, node: int) -> None:
@@ -195,19 +197,28 @@ class Agent:
     def _tend_workers(self) -> bool:
         """True if there is news."""
         order, node = self._order, self._node
-        latest = self._crew.generation if self._crew else 0
+        latest = self._worker_group.generation if self._worker_group else 0
         wanted = order.intent == "run" and order.launch and order.launch.generation > latest
         if wanted and node is not None and not self._working:
             self._launch(node)
-        crew, pool = self._crew, self._pool
+        worker_group, standby_pool = self._worker_group, self._standby_pool
         # New standbys would compete for the CPU with workers that are starting.
-        if pool and not (crew and crew.alive and crew.started and not crew.stepped):
-            pool.fill()
+        if standby_pool and not (
+            worker_group
+            and worker_group.alive
+            and worker_group.started
+            and not worker_group.stepped
+        ):
+            standby_pool.fill()
         news = False
-        if crew:
-            crew.tend(self._command(order.directives), order.stop_signal or self._signal)
-            news, crew.changed = crew.changed, False
-        readiness = (bool(pool and pool.warm), self._sharing.shared, self._handovers.busy)
+        if worker_group:
+            worker_group.tend(self._command(order.directives), order.stop_signal or self._signal)
+            news, worker_group.changed = worker_group.changed, False
+        readiness = (
+            bool(standby_pool and standby_pool.warm),
+            self._sharing.shared,
+            self._handovers.busy,
+        )
         if readiness != self._readiness:
             self._readiness, news = readiness, True
         return news
@@ -224,8 +235,8 @@ class Agent:
         order = self._order
         assert order.launch and self._log_folder
         self._ports.spend()
-        if self._pool:
-            self._pool.failure = None
+        if self._standby_pool:
+            self._standby_pool.failure = None
         assignment = Assignment(
             job=self._job,
             launch=order.launch,
@@ -235,12 +246,12 @@ class Agent:
             log_folder=self._log_folder,
             memory_folder=self._memory_folder,
         )
-        self._crew = Crew(self._site, assignment, node)
-        self._crew.telemetry.set_device_timing(order.device_timing)
+        self._worker_group = WorkerGroup(self._site, assignment, node)
+        self._worker_group.telemetry.set_device_timing(order.device_timing)
 
     def _beat(self) -> None:
-        if self._crew:
-            self._crew.beat()
+        if self._worker_group:
+            self._worker_group.beat()
         self._sharing.look(self._order.folder_token)
 
     def _status(self, leaving: bool = False) -> NodeStatus:
@@ -255,8 +266,8 @@ class Agent:
             fingerprint=self._job.fingerprint() if self._node is None else None,
             arguments=self._job.comparable_arguments() if self._node is None else None,
             order_seen=self._order.serial,
-            warm=not self._pool or self._pool.warm,
-            cannot_warm=self._pool.problem if self._pool else "",
+            warm=not self._standby_pool or self._standby_pool.warm,
+            cannot_warm=self._standby_pool.problem if self._standby_pool else "",
             free_port=0 if self._working else self._ports.port(),
             shares_checkpoints=self._sharing.shared,
             shm_room=shutil.disk_usage(self._memory_folder).free,
@@ -265,7 +276,7 @@ class Agent:
             freeing=self._handovers.busy,
             signal=self._signal,
             leaving=leaving,
-            workers=self._crew.status() if self._crew else Workers(),
+            workers=self._worker_group.status() if self._worker_group else Workers(),
         )
 
     def _may_leave(self, now: float) -> bool:
@@ -276,9 +287,9 @@ class Agent:
 
     def _leave(self) -> int:
         assert self._departure
-        if self._crew and self._crew.alive:
-            self._crew.clear()
-            self._crew.tend(self._command(self._order.directives), 0)
+        if self._worker_group and self._worker_group.alive:
+            self._worker_group.clear()
+            self._worker_group.tend(self._command(self._order.directives), 0)
         self._uplink.send(self._status(leaving=True))
         self._uplink.flush(2 if self._uplink.order else 0)
         if self._services and self._order.intent == "exit":
@@ -292,7 +303,7 @@ class Agent:
         if self._output:
             self._output.close()
         code, reason = self._departure.code, self._departure.reason
-        stopped = self._crew.status().stopped if self._crew else None
+        stopped = self._worker_group.status().stopped if self._worker_group else None
         if self._order.intent != "exit" and stopped and stopped.state == "disk":
             reason += f". Step {stopped.step} is saved"
         (log.error if code in (1, 2) else log.info)(reason)

@@ -12,7 +12,7 @@ from failslow.storage.files import require_writable
 
 _PREFIX = "failslow-"
 _MARKER = "supervisor.lock"
-_LEAST_ROOM_BYTES = 1 << 20
+_MIN_ROOM_BYTES = 1 << 20
 # A folder this new may belong to a supervisor that has not locked it yet.
 _YOUNG_SECONDS = 10
 
@@ -21,7 +21,7 @@ def create(parent: Path, agent_id: str) -> Path:
     """It stays locked for as long as this process lives."""
     require_writable(parent, "--shm-dir")
     _remove_abandoned(parent)
-    if shutil.disk_usage(parent).free < _LEAST_ROOM_BYTES:
+    if shutil.disk_usage(parent).free < _MIN_ROOM_BYTES:
         raise UserError(f"{parent} is full. Make room, or choose another folder with --shm-dir.")
     folder = parent.absolute() / f"{_PREFIX}{agent_id}"
     folder.mkdir(mode=0o700)

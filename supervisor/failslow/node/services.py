@@ -19,7 +19,7 @@ from failslow.storage.lease import Lease
 log = structlog.get_logger()
 
 _RETRY_SECONDS = 1.0
-_MOST_EARLY_DEATHS = 5
+_MAX_EARLY_DEATHS = 5
 _EARLY_SECONDS = 2.0
 
 
@@ -57,7 +57,7 @@ class Services:
     @property
     def broken(self) -> str | None:
         for service in (self._redis, self._controller):
-            if service.early_deaths >= _MOST_EARLY_DEATHS:
+            if service.early_deaths >= _MAX_EARLY_DEATHS:
                 return f"{service.name} keeps failing; see {self._start.log_folder}"
         return None
 

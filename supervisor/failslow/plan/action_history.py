@@ -3,13 +3,13 @@
 from collections import Counter, defaultdict, deque
 from statistics import median
 
-from failslow.plan.decision import Action, Decision, Options
+from failslow.plan.decision import Action, AllowedActions, Decision
 
 CALM_STEPS = 300
-MOST_PATIENCE = 1024
+MAX_PATIENCE = 1024
 
 
-class Ledger:
+class ActionHistory:
     def __init__(self) -> None:
         self.patience = 1
         """How many times its cost must be lost before a move. A flapping fault raises it."""
@@ -32,19 +32,19 @@ class Ledger:
     def note_move(self, round_trip: bool) -> None:
         self._calm_since = self._steps
         if round_trip:
-            self.patience = min(2 * self.patience, MOST_PATIENCE)
+            self.patience = min(2 * self.patience, MAX_PATIENCE)
 
-    def cost_ms(self, action: Action, options: Options, step_ms: float) -> float:
+    def cost_ms(self, action: Action, allowed: AllowedActions, step_ms: float) -> float:
         def measured(name: str, prior_ms: float) -> float:
             return median(self._pauses[name] or [prior_ms])
 
         if action == "rebalance":
             # It may pause nothing, but the ranks take a step to agree on it.
             return max(measured("rebalance", 0.0), step_ms)
-        restart_ms = measured("repartition", options.restart_ms)
+        restart_ms = measured("repartition", allowed.restart_ms)
         if action == "replace":
-            return measured("replace", max(options.startup_ms, restart_ms))
-        return options.startup_ms + restart_ms if action == "requeue" else restart_ms
+            return measured("replace", max(allowed.startup_ms, restart_ms))
+        return allowed.startup_ms + restart_ms if action == "requeue" else restart_ms
 
     def bar(self, decision: Decision, steps: int) -> None:
         """Each setback of the same kind bars it twice as long."""

@@ -9,7 +9,7 @@ Action = Literal["wait", "rebalance", "repartition", "reassign", "replace", "req
 
 
 @dataclass(frozen=True)
-class Options:
+class AllowedActions:
     """What the job can take at this step."""
 
     can_rebalance: bool
@@ -45,16 +45,16 @@ def action_between(old: Plan, new: Plan) -> Action:
     return "repartition" if old.layers != new.layers else "rebalance"
 
 
-def permitted(action: Action, options: Options) -> bool:
+def permitted(action: Action, allowed: AllowedActions) -> bool:
     return {
-        "rebalance": options.can_rebalance,
-        "repartition": options.can_repartition,
-        "reassign": options.can_reassign,
-        "replace": options.spare_ready,
-        "requeue": options.allow_requeue and not options.spare_ready,
+        "rebalance": allowed.can_rebalance,
+        "repartition": allowed.can_repartition,
+        "reassign": allowed.can_reassign,
+        "replace": allowed.spare_ready,
+        "requeue": allowed.allow_requeue and not allowed.spare_ready,
     }[action]
 
 
-def repays(gain_ms: float, cost_ms: float, options: Options) -> bool:
+def repays(gain_ms: float, cost_ms: float, allowed: AllowedActions) -> bool:
     """Whether enough steps remain for a gain in each to make up for the cost."""
-    return options.remaining_steps is None or gain_ms * options.remaining_steps > cost_ms
+    return allowed.remaining_steps is None or gain_ms * allowed.remaining_steps > cost_ms

@@ -4,14 +4,14 @@ from collections import Counter
 from collections.abc import Sequence, Set
 from dataclasses import replace
 
-from failslow.plan.action_history import Ledger
-from failslow.plan.decision import Action, Decision, Options, permitted, repays
+from failslow.plan.action_history import ActionHistory
+from failslow.plan.decision import Action, AllowedActions, Decision, permitted, repays
 from failslow.plan.faults import Fault
 from failslow.plan.remedies import Remedies
 from failslow.plan.wording import duration, outlook
 from failslow.topology.layout import Plan
 
-LEAST_GAIN_FOR_NODES = {"replace": 0.05, "requeue": 0.1}
+MIN_GAIN_FOR_NODES = {"replace": 0.05, "requeue": 0.1}
 # A remedy and one refinement are paid for by the episode's loss. Later moves must earn their own.
 PREPAID_MOVES = 2
 
@@ -20,8 +20,8 @@ Rung = tuple[Decision, float]
 
 
 class Escalation:
-    def __init__(self, ledger: Ledger, act: bool) -> None:
-        self._ledger, self._act = ledger, act
+    def __init__(self, history: ActionHistory, act: bool) -> None:
+        self._history, self._act = history, act
         self.has_remedy = False
         """Whether the latest search found anything worth waiting for."""
         # What the best remedy would have saved since the last move.
@@ -48,9 +48,13 @@ class Escalation:
         return self._moves[decision.action] > PREPAID_MOVES
 
     def decide(
-        self, remedies: Remedies, faults: Sequence[Fault], home: Plan, options: Options
+        self,
+        remedies: Remedies,
+        faults: Sequence[Fault],
+        healthy_plan: Plan,
+        allowed: AllowedActions,
     ) -> Decision | None:
-        rungs, too_late = self._rungs(remedies, faults, home, options)
+        rungs, too_late = self._rungs(remedies, faults, healthy_plan, allowed)
         self.has_remedy = bool(rungs)
         if rungs:
             self._forgone_ms += remedies.current_ms - rungs[-1][0].predicted_ms
@@ -75,7 +79,7 @@ class Escalation:
             until, then = duration(self._bar(*rungs[0])), outlook(remedies.plan, *rungs[0])
             why = f"{so_far(rungs[0][0].action)}; waiting until that reaches {until}, when {then}."
         elif too_late:
-            left = f"the {options.remaining_steps} steps left would not repay it"
+            left = f"the {allowed.remaining_steps} steps left would not repay it"
             why = f"{so_far('wait')}; {outlook(remedies.plan, *too_late[0])}, but {left}."
         else:
             step = duration(remedies.current_ms)
@@ -83,23 +87,27 @@ class Escalation:
         return Decision("wait", remedies.plan, (), why, remedies.current_ms, remedies.current_ms)
 
     def _rungs(
-        self, remedies: Remedies, faults: Sequence[Fault], home: Plan, options: Options
+        self,
+        remedies: Remedies,
+        faults: Sequence[Fault],
+        healthy_plan: Plan,
+        allowed: AllowedActions,
     ) -> tuple[list[Rung], list[Rung]]:
         """Remedies that clearly beat the cheaper ones: those that would repay, and the others."""
 
         def usable(action: Action) -> bool:
-            return permitted(action, options) and not self._ledger.barred(action)
+            return permitted(action, allowed) and not self._history.barred(action)
 
         rungs: list[Rung] = []
         too_late: list[Rung] = []
         to_beat_ms = remedies.current_ms
-        for offer in remedies.ladder(faults, home, usable):
+        for offer in remedies.ladder(faults, healthy_plan, usable):
             gain_ms = to_beat_ms - offer.predicted_ms
-            margin = max(remedies.margin, LEAST_GAIN_FOR_NODES.get(offer.action, 0.0))
+            margin = max(remedies.margin, MIN_GAIN_FOR_NODES.get(offer.action, 0.0))
             if gain_ms <= margin * to_beat_ms or self._replaced & set(offer.nodes):
                 continue
-            cost_ms = self._ledger.cost_ms(offer.action, options, remedies.current_ms)
-            if repays(gain_ms, cost_ms, options):
+            cost_ms = self._history.cost_ms(offer.action, allowed, remedies.current_ms)
+            if repays(gain_ms, cost_ms, allowed):
                 rungs.append((offer, cost_ms))
                 to_beat_ms = offer.predicted_ms
             else:
@@ -115,4 +123,4 @@ class Escalation:
 
     def _bar(self, offer: Decision, cost_ms: float) -> float:
         """The loss at which a remedy is due. New nodes are never undone, so they cannot thrash."""
-        return cost_ms if offer.nodes else cost_ms * self._ledger.patience
+        return cost_ms if offer.nodes else cost_ms * self._history.patience

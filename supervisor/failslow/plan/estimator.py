@@ -10,9 +10,9 @@ from failslow.measure.step import Step, arrived_late, sampled_ms
 from failslow.plan.links import Traffic, link_costs
 from failslow.plan.memory import Memory
 from failslow.plan.model import Model, completed, slots_of
-from failslow.plan.speed_drift import Wander
+from failslow.plan.speed_drift import SpeedDrift
 from failslow.plan.track import Level, Track
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 TINY_MS = 1e-6
 
@@ -20,15 +20,15 @@ TINY_MS = 1e-6
 class Estimator:
     """`observe` only stores a few vectors; the work is in `model`, which a healthy job skips."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self.memory = Memory(layout)
+    def __init__(self, topology: Topology) -> None:
+        self.topology = topology
+        self.memory = Memory(topology)
         self.traffic: deque[Traffic] = deque(maxlen=3)
         """The latest steps with traffic rows under the plan in force."""
         self._slot_ms, self._end_layers, self._optimizer_layers = Track(), Track(), Track()
         self._forward_share, self._data_ms = Track(), Track()
         self._step_ms, self._sampled_step_ms = Track(), Track()
-        self._wander = Wander()
+        self._drift = SpeedDrift()
         self._adopt(Plan())
 
     @property
@@ -44,23 +44,23 @@ class Estimator:
             return
         self._step_ms.add(np.array([step.time_ms]))
         if step.traffic is not None and len(step.traffic):
-            self.traffic.append(Traffic(self.layout, step))
+            self.traffic.append(Traffic(self.topology, step))
         if step.ranks is not None and not (replanned and arrived_late(step.ranks)):
             self._observe_ranks(step.ranks, step)
 
     def forget_devices(self) -> None:
         """For when slots have been given other hardware."""
         self._slot_ms.clear()
-        self._wander.clear()
+        self._drift.clear()
         self._adopt(self._plan)
 
     def model(self) -> Model:
         """Needs at least one sample."""
-        size = self.layout.world_size
+        size = self.topology.world_size
         slots, step = self._slot_ms.level(size), self._calibration().level(1)
         passes = np.outer(self._full.layers, self._full.micro_batches)
         return Model(
-            self.layout,
+            self.topology,
             _pooled(slots),
             np.nan_to_num(self._end_layers.level(size).value),
             np.nan_to_num(self._optimizer_layers.level(size).value),
@@ -73,8 +73,8 @@ class Estimator:
         ).calibrated(self._plan)
 
     def lasting(self, present: Model, slow_since: Mapping[int, int]) -> Model:
-        """The model to plan with: where speeds wander, it has their averages."""
-        slots = self._wander.averaged(self._slot_ms.level(self.layout.world_size), slow_since)
+        """The model to plan with: where speeds drift, it has their averages."""
+        slots = self._drift.averaged(self._slot_ms.level(self.topology.world_size), slow_since)
         if slots is None:
             return present
         averaged = replace(present, slot_ms=_pooled(slots), error=float(slots.error.max()))
@@ -82,7 +82,7 @@ class Estimator:
 
     def moving(self, slots: Collection[int]) -> bool:
         """Whether they are all between two speeds, as in the step in which a fault ends."""
-        size = self.layout.world_size
+        size = self.topology.world_size
         return bool(slots and self._slot_ms.level(size).moving[list(slots)].all())
 
     def _calibration(self) -> Track:
@@ -90,17 +90,17 @@ class Estimator:
         return self._sampled_step_ms if len(self._slot_ms) else self._step_ms
 
     def _adopt(self, plan: Plan) -> None:
-        layout = self.layout
-        self._plan, self._full = plan, completed(plan, layout)
-        self._slots = slots_of(plan, layout)
-        self._layers = np.repeat(self._full.layers, layout.tp * layout.dp)
-        self._counts = np.tile(np.repeat(self._full.micro_batches, layout.tp), layout.pp)
+        topology = self.topology
+        self._plan, self._full = plan, completed(plan, topology)
+        self._slots = slots_of(plan, topology)
+        self._layers = np.repeat(self._full.layers, topology.tp * topology.dp)
+        self._counts = np.tile(np.repeat(self._full.micro_batches, topology.tp), topology.pp)
         self._step_ms.clear()
         self._sampled_step_ms.clear()
         self.traffic.clear()
 
     def _observe_ranks(self, rows: np.ndarray, step: Step) -> None:
-        size = self.layout.world_size
+        size = self.topology.world_size
         inside = (rows["rank"] >= 0) & (rows["rank"] < size)
         rows = rows if inside.all() else rows[inside]
 
@@ -123,7 +123,7 @@ class Estimator:
         slot_ms = np.empty(size)
         slot_ms[self._slots] = rank_ms
         self._slot_ms.add(slot_ms)
-        self._wander.add(step.step, slot_ms)
+        self._drift.add(step.step, slot_ms)
         self._end_layers.add(np.maximum(compute - in_layers, 0) / counts / rank_ms)
         self._optimizer_layers.add(column("optimizer_ms") / layers / rank_ms)
         self._sampled_step_ms.add(np.array([sampled_ms(step, rows)]))

@@ -7,7 +7,7 @@ from statistics import median
 
 from failslow.measure.step import Episode, Step
 from failslow.plan.wording import listed
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 
 @dataclass(frozen=True)
@@ -31,8 +31,8 @@ class Fault:
 class Faults:
     """An episode's ranks are turned into slots when first named, since ranks may move later."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
         self._open: dict[int, Fault] = {}
         self._earlier_ms: dict[tuple[int, ...], float] = {}
         self._times: deque[tuple[int, float, Plan]] = deque(maxlen=256)
@@ -67,7 +67,7 @@ class Faults:
         known = self._open.get(episode.detected_step)
         if known and known.episode.ranks == episode.ranks:
             return replace(known, episode=episode)
-        ranks = [rank for rank in episode.ranks if 0 <= rank < self._layout.world_size]
+        ranks = [rank for rank in episode.ranks if 0 <= rank < self._topology.world_size]
         slots = tuple(int(step.plan.slot_of(rank)) for rank in ranks)
         earlier_ms = self._earlier_ms.get(slots, 0.0)
         if known:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from failslow.measure.step import Clock, Step
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 Pair = tuple[int, int]
 
@@ -31,16 +31,16 @@ class LinkCosts:
 class Traffic:
     """One step's traffic rows, reduced only when a plan is needed, and then only once."""
 
-    def __init__(self, layout: Layout, step: Step) -> None:
-        self._layout, self._step = layout, step
+    def __init__(self, topology: Topology, step: Step) -> None:
+        self._topology, self._step = topology, step
 
     @cached_property
     def transfers(self) -> tuple[np.ndarray, np.ndarray, float]:
-        return _transfers(self._layout, self._step)
+        return _transfers(self._topology, self._step)
 
     @cached_property
     def volume(self) -> dict[Pair, float]:
-        return exchanges(self._layout, self._step)
+        return exchanges(self._topology, self._step)
 
 
 def link_costs(recent: Sequence[Traffic], passes: np.ndarray) -> LinkCosts:
@@ -52,18 +52,18 @@ def link_costs(recent: Sequence[Traffic], passes: np.ndarray) -> LinkCosts:
     return LinkCosts(np.median(hops, axis=0), tensor_ms, float(np.median(gradients)))
 
 
-def _transfers(layout: Layout, step: Step) -> tuple[np.ndarray, np.ndarray, float]:
+def _transfers(topology: Topology, step: Step) -> tuple[np.ndarray, np.ndarray, float]:
     assert step.traffic is not None
     rows = step.traffic
     rows = rows[(rows["clock"] != Clock.ENQUEUE) & (rows["total_ms"] >= 0)]
-    rows = rows[(rows["rank"] >= 0) & (rows["rank"] < layout.world_size)]
-    hop = np.full(layout.pp * layout.dp, np.inf)
-    tensor = np.zeros(layout.pp * layout.dp)
+    rows = rows[(rows["rank"] >= 0) & (rows["rank"] < topology.world_size)]
+    hop = np.full(topology.pp * topology.dp, np.inf)
+    tensor = np.zeros(topology.pp * topology.dp)
     gradient = 0.0
 
     sends = rows[(rows["peer"] >= 0) & (rows["quickest_ms"] >= 0)]
-    here, there = sends["rank"] // layout.tp, _peers(step, sends) // layout.tp
-    adjacent = (there >= 0) & (np.abs(here - there) == layout.dp)
+    here, there = sends["rank"] // topology.tp, _peers(step, sends) // topology.tp
+    adjacent = (there >= 0) & (np.abs(here - there) == topology.dp)
     np.minimum.at(hop, np.minimum(here, there)[adjacent], sends["quickest_ms"][adjacent])
     hop[np.isinf(hop)] = 0
 
@@ -75,10 +75,10 @@ def _transfers(layout: Layout, step: Step) -> tuple[np.ndarray, np.ndarray, floa
     for name, ms in zip(names.tolist(), least.tolist(), strict=True):
         communicator = step.communicators.get(name)
         if communicator and communicator.kind == "tp":
-            tensor[communicator.ranks[0] // layout.tp] += ms
+            tensor[communicator.ranks[0] // topology.tp] += ms
         elif communicator and communicator.kind == "dp":
             gradient = max(gradient, ms)
-    shape = (layout.pp, layout.dp)
+    shape = (topology.pp, topology.dp)
     return hop.reshape(shape), tensor.reshape(shape), gradient
 
 
@@ -92,7 +92,7 @@ def _peers(step: Step, rows: np.ndarray) -> np.ndarray:
     )
 
 
-def exchanges(layout: Layout, step: Step | None) -> dict[Pair, float]:
+def exchanges(topology: Topology, step: Step | None) -> dict[Pair, float]:
     """Bytes between pairs of ranks in different tensor-parallel groups, lower rank first.
 
     A collective is taken to run as a ring in its communicator's order.
@@ -100,7 +100,11 @@ def exchanges(layout: Layout, step: Step | None) -> dict[Pair, float]:
     volume: dict[Pair, float] = defaultdict(float)
 
     def add(a: int, b: int, size: float) -> None:
-        if a // layout.tp != b // layout.tp and min(a, b) >= 0 and max(a, b) < layout.world_size:
+        if (
+            a // topology.tp != b // topology.tp
+            and min(a, b) >= 0
+            and max(a, b) < topology.world_size
+        ):
             volume[min(a, b), max(a, b)] += size
 
     def add_ring(ranks: Sequence[int], size: float) -> None:
@@ -128,9 +132,9 @@ def exchanges(layout: Layout, step: Step | None) -> dict[Pair, float]:
             if name in step.communicators:
                 add_ring(step.communicators[name].ranks, size)
     if not any(volume.values()):
-        per_stage = layout.tp * layout.dp
-        for rank in range(layout.world_size):
+        per_stage = topology.tp * topology.dp
+        for rank in range(topology.world_size):
             add(rank, rank + per_stage, ASSUMED_PIPELINE_BYTES)
-            if layout.replica_of(rank) == 0:
-                add_ring(range(rank, rank + per_stage, layout.tp), ASSUMED_GRADIENT_BYTES)
+            if topology.replica_of(rank) == 0:
+                add_ring(range(rank, rank + per_stage, topology.tp), ASSUMED_GRADIENT_BYTES)
     return dict(volume)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from failslow.plan.costs import Limits
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 # The rest is left for fragmentation.
 USABLE_SHARE_OF_FREE = 0.9
@@ -17,15 +17,15 @@ class Memory:
     of P holds up to P - I micro-batches' activations, so stages are never judged by one another.
     """
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._stage = np.arange(layout.world_size) // (layout.tp * layout.dp)
-        self._replica = np.arange(layout.world_size) // layout.tp % layout.dp
-        self._capacity = np.full(layout.world_size, np.nan)
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
+        self._stage = np.arange(topology.world_size) // (topology.tp * topology.dp)
+        self._replica = np.arange(topology.world_size) // topology.tp % topology.dp
+        self._capacity = np.full(topology.world_size, np.nan)
         # For each layer split that has run: every rank's use, and its activations in flight.
         self._seen: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
-        self._layer_caps = np.full(layout.pp, UNLIMITED)
-        self._micro_batch_caps = np.full(layout.dp, UNLIMITED)
+        self._layer_caps = np.full(topology.pp, UNLIMITED)
+        self._micro_batch_caps = np.full(topology.dp, UNLIMITED)
 
     def observe(self, plan: Plan, slots: np.ndarray, used: np.ndarray, free: np.ndarray) -> None:
         capacity = used + USABLE_SHARE_OF_FREE * free
@@ -53,20 +53,20 @@ class Memory:
 
     def limits(self, plan: Plan, slots: np.ndarray) -> Limits:
         """The plan in force is always within them."""
-        layout = self._layout
-        most = sum(plan.micro_batches) - layout.dp + 1
-        fullest = np.minimum(layout.pp - self._stage, most)
-        fitting = np.full(layout.world_size, np.nan)
+        topology = self._topology
+        most = sum(plan.micro_batches) - topology.dp + 1
+        fullest = np.minimum(topology.pp - self._stage, most)
+        fitting = np.full(topology.world_size, np.nan)
         for layers, (used, in_flight) in self._seen.items():
             growth = self._capacity[slots] / (used * np.maximum(fullest / in_flight, 1))
             # Fewer layers are not assumed to free anything.
             growth[growth < 1] = 0
             fitting = np.fmax(fitting, np.floor(np.array(layers)[self._stage] * growth))
         grid = np.nan_to_num(fitting, nan=UNLIMITED).clip(max=UNLIMITED)
-        grid = grid.reshape(layout.pp, layout.dp, layout.tp).min(axis=2).astype(int)
+        grid = grid.reshape(topology.pp, topology.dp, topology.tp).min(axis=2).astype(int)
 
         layers_now, counts_now = np.array(plan.layers), np.array(plan.micro_batches)
-        filling = counts_now < (layout.pp - np.arange(layout.pp))[:, None]
+        filling = counts_now < (topology.pp - np.arange(topology.pp))[:, None]
         no_room = (filling & (grid < layers_now[:, None])).any(axis=0)
         return Limits(
             np.maximum(np.minimum(grid.min(axis=1), self._layer_caps), layers_now),
@@ -75,9 +75,9 @@ class Memory:
 
     def needs(self, plan: Plan) -> tuple[np.ndarray, np.ndarray]:
         """Each rank's use under the plan in force, and each slot's capacity. NaN is unknown."""
-        unknown = np.full(self._layout.world_size, np.nan)
+        unknown = np.full(self._topology.world_size, np.nan)
         return self._seen.get(plan.layers, (unknown,))[0], self._capacity
 
     def _in_flight(self, plan: Plan) -> np.ndarray:
         counts = np.array(plan.micro_batches)[self._replica]
-        return np.minimum(self._layout.pp - self._stage, counts)
+        return np.minimum(self._topology.pp - self._stage, counts)

@@ -7,27 +7,27 @@ import numpy as np
 
 from failslow.plan.costs import Costs
 from failslow.plan.links import LinkCosts
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 
-def slots_of(plan: Plan, layout: Layout) -> np.ndarray:
-    return np.array(plan.placement) if plan.placement else np.arange(layout.world_size)
+def slots_of(plan: Plan, topology: Topology) -> np.ndarray:
+    return np.array(plan.placement) if plan.placement else np.arange(topology.world_size)
 
 
-def completed(plan: Plan, layout: Layout) -> Plan:
+def completed(plan: Plan, topology: Topology) -> Plan:
     """Stand-ins for what the job has not told us: equal stages and a well-filled pipeline."""
     return Plan(
-        plan.layers if len(plan.layers) == layout.pp else (1,) * layout.pp,
+        plan.layers if len(plan.layers) == topology.pp else (1,) * topology.pp,
         plan.micro_batches
-        if len(plan.micro_batches) == layout.dp
-        else (4 * layout.pp,) * layout.dp,
+        if len(plan.micro_batches) == topology.dp
+        else (4 * topology.pp,) * topology.dp,
         plan.placement,
     )
 
 
 @dataclass(frozen=True)
 class Model:
-    layout: Layout
+    topology: Topology
     slot_ms: np.ndarray
     """One layer and micro-batch on each slot."""
     end_layers: np.ndarray
@@ -47,10 +47,10 @@ class Model:
     overhead_ms: float = 0.0
 
     def costs(self, plan: Plan) -> Costs:
-        rank_ms = self.slot_ms[slots_of(plan, self.layout)]
+        rank_ms = self.slot_ms[slots_of(plan, self.topology)]
 
         def slowest_member(values: np.ndarray) -> np.ndarray:
-            return values.reshape(self.layout.pp, self.layout.dp, self.layout.tp).max(axis=2)
+            return values.reshape(self.topology.pp, self.topology.dp, self.topology.tp).max(axis=2)
 
         return Costs(
             slowest_member(rank_ms) + self.links.tensor_ms,
@@ -61,7 +61,7 @@ class Model:
         )
 
     def predict(self, plan: Plan) -> float:
-        plan = completed(plan, self.layout)
+        plan = completed(plan, self.topology)
         work_ms = self.costs(plan).step_ms(plan.layers, plan.micro_batches)
         return self.scale * (work_ms + self.data_ms + self.links.gradient_ms) + self.overhead_ms
 

@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable
 
 from failslow.plan.model import Model
 
-LEAST_RELAPSE = 0.1
+MIN_RELAPSE = 0.1
 
 
-class Relieved:
+class OffloadedDevices:
     def __init__(self) -> None:
         # Each slot's least cost since it was last named slow.
         self._least_ms: dict[int, float] = {}
@@ -26,7 +26,7 @@ class Relieved:
 
     def healed(self, model: Model) -> Model:
         """Without what is left of their faults. One that has slowed again keeps its cost."""
-        relapse = 1 + max(LEAST_RELAPSE, 4 * model.error)
+        relapse = 1 + max(MIN_RELAPSE, 4 * model.error)
         least_ms = self._least_ms
         for slot in least_ms:
             least_ms[slot] = min(least_ms[slot], model.slot_ms[slot])

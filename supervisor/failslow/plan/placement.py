@@ -9,10 +9,10 @@ import numpy as np
 
 from failslow.plan.links import Pair
 from failslow.plan.model import slots_of
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
-MOST_SWAPS = 8
-MOST_PARTNERS = 48
+MAX_SWAPS = 8
+MAX_PARTNERS = 48
 
 Swap = list[Pair]
 """Pairs of slots that exchange their ranks."""
@@ -26,7 +26,7 @@ class Reassignment:
 
 
 def best_placement(
-    layout: Layout,
+    topology: Topology,
     ranks_per_node: int,
     plan: Plan,
     links: Sequence[Sequence[int]],
@@ -38,28 +38,28 @@ def best_placement(
     `links` holds the slots at each slow link's ends, `volume` the bytes between ranks, and `needs`
     each rank's memory use and each slot's capacity.
     """
-    search = _Search(layout, ranks_per_node, plan, links, volume)
+    search = _Search(topology, ranks_per_node, plan, links, volume)
     used, capacity = needs
     before = best = search.load()
     if not before:
         return None
-    for _ in range(MOST_SWAPS):
-        options = []
+    for _ in range(MAX_SWAPS):
+        allowed = []
         for swap in search.swaps():
             moved = [slot for pair in swap for slot in pair]
             crossing = search.between_nodes(moved)
             search.apply(swap)
             if not any(used[search.rank_in[slot]] > capacity[slot] for slot in moved):
                 added = search.between_nodes(moved) - crossing
-                options.append((search.load(), added, len(swap), swap))
+                allowed.append((search.load(), added, len(swap), swap))
             search.apply(swap)
-        if not options or min(options)[0] >= best * (1 - 1e-9):
+        if not allowed or min(allowed)[0] >= best * (1 - 1e-9):
             break
-        best, _, _, swap = min(options)
+        best, _, _, swap = min(allowed)
         search.apply(swap)
     if best == before:
         return None
-    default = search.slot_of == list(range(layout.world_size))
+    default = search.slot_of == list(range(topology.world_size))
     placement = () if default else tuple(search.slot_of)
     return Reassignment(replace(plan, placement=placement), best / before)
 
@@ -67,14 +67,14 @@ def best_placement(
 class _Search:
     def __init__(
         self,
-        layout: Layout,
+        topology: Topology,
         ranks_per_node: int,
         plan: Plan,
         links: Sequence[Sequence[int]],
         volume: Mapping[Pair, float],
     ) -> None:
-        self.layout, self.per_node = layout, ranks_per_node
-        self.slot_of: list[int] = slots_of(plan, layout).tolist()
+        self.topology, self.per_node = topology, ranks_per_node
+        self.slot_of: list[int] = slots_of(plan, topology).tolist()
         self.rank_in: list[int] = np.argsort(self.slot_of).tolist()
         self.peers: dict[int, list[tuple[int, float]]] = defaultdict(list)
         for (a, b), size in volume.items():
@@ -114,7 +114,7 @@ class _Search:
             self.slot_of[self.rank_in[a]], self.slot_of[self.rank_in[b]] = a, b
 
     def swaps(self) -> Iterator[Swap]:
-        tp, size = self.layout.tp, self.layout.world_size
+        tp, size = self.topology.tp, self.topology.world_size
         for group in sorted({self.rank_in[slot] // tp for slot in self.watched}):
             here = self.slot_of[group * tp : (group + 1) * tp]
             yield from ([pair] for pair in combinations(here, 2) if self._node_count(pair) == 1)
@@ -130,7 +130,9 @@ class _Search:
                     yield list(zip(self._slots_on(node), self._slots_on(other), strict=True))
 
     def _slots_on(self, node: int) -> range:
-        return range(node * self.per_node, min((node + 1) * self.per_node, self.layout.world_size))
+        return range(
+            node * self.per_node, min((node + 1) * self.per_node, self.topology.world_size)
+        )
 
     def _node_count(self, slots: Sequence[int]) -> int:
         return len({slot // self.per_node for slot in slots})
@@ -138,6 +140,6 @@ class _Search:
 
 def _partners(index: int, count: int) -> list[int]:
     """All the others, or in a large job the nearest and a spread of the rest."""
-    half = MOST_PARTNERS // 2
+    half = MAX_PARTNERS // 2
     near = range(max(index - half // 2, 0), min(index + half // 2, count))
     return sorted({*near, *range(0, count, max(count // half, 1))} - {index})

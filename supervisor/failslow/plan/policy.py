@@ -4,54 +4,58 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from failslow.measure.step import Episode, Step
-from failslow.plan.action_history import Ledger
-from failslow.plan.decision import Decision, Options, action_between, permitted, repays
+from failslow.plan.action_history import ActionHistory
+from failslow.plan.decision import AllowedActions, Decision, action_between, permitted, repays
 from failslow.plan.escalation import Escalation
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault, Faults
 from failslow.plan.model import Model
-from failslow.plan.offloaded_devices import Relieved
-from failslow.plan.remedies import LEAST_GAIN, Remedies
+from failslow.plan.offloaded_devices import OffloadedDevices
+from failslow.plan.remedies import MIN_GAIN, Remedies
 from failslow.plan.track import WINDOW
 from failslow.plan.trial import Trial
 from failslow.plan.wording import duration, outlook
-from failslow.topology.layout import Layout, Plan, even_split
+from failslow.topology.layout import Plan, Topology, even_split
 
-__all__ = ["Decision", "Options", "Policy"]
+__all__ = ["AllowedActions", "Decision", "Policy"]
 
-FEWEST_SAMPLES = 3
+MIN_SAMPLES = 3
 # Steps to skip after a search that found nothing, with a fault open and without.
 IDLE_STEPS, IDLE_STEPS_WHEN_HEALTHY = 2, 6
-MOST_LATE_STEPS = 20
+MAX_LATE_STEPS = 20
 BARRED_AFTER_FAILURE, BARRED_AFTER_OUT_OF_MEMORY, BARRED_AFTER_NO_HELP = 100, 4, 300
-LEAST_GAIN_FOR_OLD_PLACEMENT = 0.1
+MIN_GAIN_FOR_OLD_PLACEMENT = 0.1
 
 
 class Policy:
     """Call `observe` at every step, and answer each decision but "wait" with `applied` or `failed`.
 
     With `act` false, decisions are advice: each is given once and none expects an answer.
-    `home` is what an earlier policy of the same run left in its `home`.
+    `healthy_plan` is that of an earlier policy of the same run.
     """
 
     def __init__(
-        self, layout: Layout, ranks_per_node: int, act: bool, home: Plan | None = None
+        self, topology: Topology, ranks_per_node: int, act: bool, healthy_plan: Plan | None = None
     ) -> None:
         self._ranks_per_node, self._act = ranks_per_node, act
-        self._estimator, self._faults, self._ledger = Estimator(layout), Faults(layout), Ledger()
-        self._escalation = Escalation(self._ledger, act)
+        self._estimator, self._faults, self._history = (
+            Estimator(topology),
+            Faults(topology),
+            ActionHistory(),
+        )
+        self._escalation = Escalation(self._history, act)
         self._plan = Plan()
-        self.home = home
+        self.healthy_plan = healthy_plan
         """The division of work to come back to."""
         # The placement before a slow link was avoided, and its healthy step time.
         self._old_placement: tuple[tuple[int, ...], float] | None = None
         self._open: list[Fault] = []
-        self._relieved = Relieved()
+        self._offloaded = OffloadedDevices()
         self._episodes: frozenset[int] = frozenset()
         self._outstanding: Trial | None = None
         self._trial: Trial | None = None
         self._undo: Decision | None = None
-        self._held = self._operator_chose = False
+        self._operator_pinned = self._operator_chose = False
         self._idle_steps = 0
         # Steps of the old plan may still arrive after a decision is applied.
         self._late_steps = 0
@@ -59,17 +63,19 @@ class Policy:
         self._forgone_ms = 0.0
         self._advised: list[Decision] = []
 
-    def observe(self, step: Step, episodes: Sequence[Episode], options: Options) -> Decision | None:
+    def observe(
+        self, step: Step, episodes: Sequence[Episode], allowed: AllowedActions
+    ) -> Decision | None:
         """`episodes` are the open ones."""
-        self._ledger.tick()
+        self._history.tick()
         self._estimator.observe(step)
         self._follow_plan(step.plan)
         self._follow_episodes(step, episodes)
         if self._late_steps:
             self._late_steps -= 1
-        if self._held or self._outstanding or self._late_steps or not step.routine:
+        if self._operator_pinned or self._outstanding or self._late_steps or not step.routine:
             return None
-        if self._estimator.samples < FEWEST_SAMPLES:
+        if self._estimator.samples < MIN_SAMPLES:
             return None
         if not (self._open or self._trial or self._away() or self._old_placement):
             return None
@@ -77,36 +83,36 @@ class Policy:
             self._idle_steps -= 1
             return None
 
-        if self._estimator.moving(self._relieved.slots):
+        if self._estimator.moving(self._offloaded.slots):
             return None
         present = self._estimator.model()
         model = self._estimator.lasting(present, self._faults.slow_since)
-        remedies = Remedies(self._estimator, model, self._ranks_per_node, step.plan, options)
+        remedies = Remedies(self._estimator, model, self._ranks_per_node, step.plan, allowed)
         if self._trial:
-            decision = self._review(self._trial, present, options)
+            decision = self._review(self._trial, present, allowed)
         elif self._open and not (self._away() and remedies.cleared(self._open, self._home_plan())):
-            decision = self._escalation.decide(remedies, self._open, self._home_plan(), options)
+            decision = self._escalation.decide(remedies, self._open, self._home_plan(), allowed)
             self._idle_steps = 0 if self._escalation.has_remedy else IDLE_STEPS
             self._forgone_ms = 0.0
         else:
-            decision = self._go_back(remedies, options)
+            decision = self._go_back(remedies, allowed)
         if decision and decision.action != "wait":
             if not self._act:
                 return self._advise(decision, remedies)
-            for_hardware = self._hardware_at_fault() or bool(self._relieved.slots)
+            for_hardware = self._hardware_at_fault() or bool(self._offloaded.slots)
             self._outstanding = Trial(decision, step.plan, model, self._episodes, for_hardware)
         return decision
 
     def applied(self, decision: Decision, pause_ms: float) -> None:
         """The decision is in force, after a pause of this length."""
-        self._ledger.note_pause(decision.action, pause_ms)
+        self._history.note_pause(decision.action, pause_ms)
         trial, self._outstanding = self._outstanding, None
         if trial is None:
             return
-        self._late_steps = MOST_LATE_STEPS if self._plan != decision.plan else 0
+        self._late_steps = MAX_LATE_STEPS if self._plan != decision.plan else 0
         cleared = decision.revert and decision != self._undo
         restless = self._escalation.applied(decision)
-        self._ledger.note_move(round_trip=cleared or restless)
+        self._history.note_move(round_trip=cleared or restless)
         self._forgone_ms, self._operator_chose = 0.0, False
         if decision.nodes:
             self.forget_devices()
@@ -119,7 +125,7 @@ class Policy:
             elif links and not self._old_placement and not self._away():
                 self._old_placement = (trial.old_plan.placement, min(links))
         elif cleared or not trial.for_hardware:
-            self.home = decision.plan
+            self.healthy_plan = decision.plan
 
     def failed(self, decision: Decision, out_of_memory: bool) -> None:
         """The decision was refused or rolled back."""
@@ -127,14 +133,14 @@ class Policy:
         if out_of_memory:
             self._estimator.memory.ran_out(trial.old_plan if trial else self._plan, decision.plan)
         learnt = out_of_memory and decision.action in ("rebalance", "repartition")
-        self._ledger.bar(decision, BARRED_AFTER_OUT_OF_MEMORY if learnt else BARRED_AFTER_FAILURE)
+        self._history.bar(decision, BARRED_AFTER_OUT_OF_MEMORY if learnt else BARRED_AFTER_FAILURE)
 
     def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
         """A plan that had been in force was given up for `fallback`."""
         self._estimator.memory.ran_out(fallback, plan)
         self._trial = None
-        if self.home == plan:
-            self.home = fallback
+        if self.healthy_plan == plan:
+            self.healthy_plan = fallback
 
     def forget_devices(self) -> None:
         """A node has been replaced."""
@@ -143,39 +149,42 @@ class Policy:
 
     def note_pause(self, action: str, pause_ms: float) -> None:
         """A pause that was measured on an operator's request."""
-        self._ledger.note_pause(action, pause_ms)
+        self._history.note_pause(action, pause_ms)
 
     def hold(self) -> None:
         """An operator has chosen: decide nothing until `release`."""
-        self._held = self._operator_chose = True
+        self._operator_pinned = self._operator_chose = True
         self._trial = self._old_placement = None
 
     def release(self) -> None:
-        self._held, self._trial = False, None
+        self._operator_pinned, self._trial = False, None
         self._forgone_ms = 0.0
         self._advised.clear()
 
     def _follow_plan(self, plan: Plan) -> None:
-        if plan == self._plan and self.home is not None:
+        if plan == self._plan and self.healthy_plan is not None:
             return
-        home = plan if self.home is None else self.home
-        if (len(home.layers), sum(home.layers)) != (len(plan.layers), sum(plan.layers)):
-            home = replace(home, layers=plan.layers)
+        healthy_plan = plan if self.healthy_plan is None else self.healthy_plan
+        if (len(healthy_plan.layers), sum(healthy_plan.layers)) != (
+            len(plan.layers),
+            sum(plan.layers),
+        ):
+            healthy_plan = replace(healthy_plan, layers=plan.layers)
         total, replicas = sum(plan.micro_batches), len(plan.micro_batches)
-        if (len(home.micro_batches), sum(home.micro_batches)) != (replicas, total):
+        if (len(healthy_plan.micro_batches), sum(healthy_plan.micro_batches)) != (replicas, total):
             # The global batch has changed, as in a ramp-up.
-            moved = replicas and home.micro_batches != self._plan.micro_batches
+            moved = replicas and healthy_plan.micro_batches != self._plan.micro_batches
             counts = even_split(total, replicas) if moved else plan.micro_batches
-            home = replace(home, micro_batches=counts)
-        self._plan, self.home = plan, home
+            healthy_plan = replace(healthy_plan, micro_batches=counts)
+        self._plan, self.healthy_plan = plan, healthy_plan
         self._idle_steps = self._late_steps = 0
 
     def _follow_episodes(self, step: Step, episodes: Sequence[Episode]) -> None:
         was_at_fault = self._hardware_at_fault()
         self._open = self._faults.update(step, episodes)
         if not (self._away() or self._outstanding or self._late_steps):
-            self._relieved.clear()
-        self._relieved.add(self._faults.slow_since)
+            self._offloaded.clear()
+        self._offloaded.add(self._faults.slow_since)
         names = frozenset(episode.detected_step for episode in episodes)
         if was_at_fault != self._hardware_at_fault() or (self._episodes and not names):
             self._forgone_ms, self._idle_steps = 0.0, 0
@@ -196,13 +205,16 @@ class Policy:
         return any(fault.episode.cause != "stage_imbalance" for fault in self._open)
 
     def _home_plan(self) -> Plan:
-        return self.home or self._plan
+        return self.healthy_plan or self._plan
 
     def _away(self) -> bool:
-        home, plan = self._home_plan(), self._plan
-        return (home.layers, home.micro_batches) != (plan.layers, plan.micro_batches)
+        healthy_plan, plan = self._home_plan(), self._plan
+        return (healthy_plan.layers, healthy_plan.micro_batches) != (
+            plan.layers,
+            plan.micro_batches,
+        )
 
-    def _review(self, trial: Trial, model: Model, options: Options) -> Decision | None:
+    def _review(self, trial: Trial, model: Model, allowed: AllowedActions) -> Decision | None:
         if self._plan != trial.decision.plan:
             self._trial = None
             return None
@@ -211,24 +223,24 @@ class Policy:
             self._trial = None
         if isinstance(verdict, bool):
             return None
-        self._ledger.bar(trial.decision, BARRED_AFTER_NO_HELP)
-        if not permitted(verdict.action, options):
+        self._history.bar(trial.decision, BARRED_AFTER_NO_HELP)
+        if not permitted(verdict.action, allowed):
             return None
         # A plan that changed nothing is undone too, unless the job is about to end.
-        gain_ms = max(verdict.current_ms - verdict.predicted_ms, LEAST_GAIN * verdict.current_ms)
-        cost_ms = self._ledger.cost_ms(verdict.action, options, verdict.current_ms)
-        self._undo = verdict if repays(gain_ms, cost_ms, options) else None
+        gain_ms = max(verdict.current_ms - verdict.predicted_ms, MIN_GAIN * verdict.current_ms)
+        cost_ms = self._history.cost_ms(verdict.action, allowed, verdict.current_ms)
+        self._undo = verdict if repays(gain_ms, cost_ms, allowed) else None
         return self._undo
 
-    def _go_back(self, remedies: Remedies, options: Options) -> Decision | None:
+    def _go_back(self, remedies: Remedies, allowed: AllowedActions) -> Decision | None:
         current_ms = remedies.current_ms
         if self._away():
-            healed = self._relieved.healed(remedies.model)
+            healed = self._offloaded.healed(remedies.model)
             target = remedies.healthy_plan(self._home_plan(), healed)
             current_ms, predicted_ms = healed.predict(self._plan), healed.predict(target)
             gain_ms = current_ms - predicted_ms
             if self._operator_chose and gain_ms <= remedies.margin * current_ms:
-                self.home = self._plan
+                self.healthy_plan = self._plan
                 return None
             worthwhile = target != self._plan and gain_ms > -remedies.margin * current_ms
         else:
@@ -236,20 +248,20 @@ class Policy:
             placement, predicted_ms = self._old_placement
             target, gain_ms = replace(self._plan, placement=placement), current_ms - predicted_ms
             # An idle link cannot be seen to recover, so a placement that costs little stays.
-            least = max(LEAST_GAIN_FOR_OLD_PLACEMENT, 4 * remedies.model.measured_error)
+            least = max(MIN_GAIN_FOR_OLD_PLACEMENT, 4 * remedies.model.measured_error)
             worthwhile = target != self._plan and gain_ms > least * current_ms
             if not worthwhile and self._estimator.samples >= WINDOW:
                 self._old_placement = None
 
         action = action_between(self._plan, target)
-        cost_ms = self._ledger.cost_ms(action, options, current_ms)
-        gain_ms = max(gain_ms, LEAST_GAIN * current_ms)
-        usable = permitted(action, options) and not self._ledger.barred(action, revert=True)
-        if not (worthwhile and usable and repays(gain_ms, cost_ms, options)):
+        cost_ms = self._history.cost_ms(action, allowed, current_ms)
+        gain_ms = max(gain_ms, MIN_GAIN * current_ms)
+        usable = permitted(action, allowed) and not self._history.barred(action, revert=True)
+        if not (worthwhile and usable and repays(gain_ms, cost_ms, allowed)):
             self._idle_steps = IDLE_STEPS_WHEN_HEALTHY
             return None
         self._forgone_ms += gain_ms
-        if self._forgone_ms < cost_ms * self._ledger.patience:
+        if self._forgone_ms < cost_ms * self._history.patience:
             return None
         back = Decision(action, target, (), "", predicted_ms, current_ms, revert=True)
         so_far = f"Nothing is slow now, and this plan has cost {duration(self._forgone_ms)}"

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from failslow.plan.decision import Action, Decision, Options, action_between
+from failslow.plan.decision import Action, AllowedActions, Decision, action_between
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault
 from failslow.plan.links import exchanges
@@ -12,29 +12,34 @@ from failslow.plan.placement import best_placement
 from failslow.plan.search import best_micro_batches, best_plan
 from failslow.topology.layout import Plan
 
-LEAST_GAIN = 0.015
-LEAST_GAIN_OVER_HEALTHY_PLAN = 0.04
+MIN_GAIN = 0.015
+MIN_GAIN_OVER_HEALTHY_PLAN = 0.04
 
 
 class Remedies:
     def __init__(
-        self, estimator: Estimator, model: Model, ranks_per_node: int, plan: Plan, options: Options
+        self,
+        estimator: Estimator,
+        model: Model,
+        ranks_per_node: int,
+        plan: Plan,
+        allowed: AllowedActions,
     ) -> None:
         self.plan, self.model = plan, model
         self.current_ms = self.model.measured_ms
-        self.margin = max(LEAST_GAIN, self.model.error)
+        self.margin = max(MIN_GAIN, self.model.error)
         """The share of a step that a plan must save to be clearly better."""
         self._estimator, self._ranks_per_node = estimator, ranks_per_node
-        layout = self._layout = estimator.layout
-        self._full = completed(plan, layout)
-        self._limits = estimator.memory.limits(self._full, slots_of(plan, layout))
+        topology = self._topology = estimator.topology
+        self._full = completed(plan, topology)
+        self._limits = estimator.memory.limits(self._full, slots_of(plan, topology))
         known = plan.micro_batches == self._full.micro_batches and min(plan.micro_batches) > 0
-        self._can_rebalance = known and options.can_rebalance and layout.dp > 1
+        self._can_rebalance = known and allowed.can_rebalance and topology.dp > 1
         known = plan.layers == self._full.layers and min(plan.layers) > 0
-        self._can_repartition = known and options.can_repartition and layout.pp > 1
+        self._can_repartition = known and allowed.can_repartition and topology.pp > 1
 
     def ladder(
-        self, faults: Sequence[Fault], home: Plan, usable: Callable[[Action], bool]
+        self, faults: Sequence[Fault], healthy_plan: Plan, usable: Callable[[Action], bool]
     ) -> Iterator[Decision]:
         """Cheapest first. A candidate may well be no better than the plan in force."""
         causes = {fault.episode.cause for fault in faults}
@@ -53,28 +58,32 @@ class Remedies:
             yield reassignment
         for action in ("replace", "requeue"):
             if usable(action) and any(fault.slots for fault in faults):
-                yield self._new_nodes(action, faults, home)
+                yield self._new_nodes(action, faults, healthy_plan)
 
-    def cleared(self, faults: Sequence[Fault], home: Plan) -> bool:
+    def cleared(self, faults: Sequence[Fault], healthy_plan: Plan) -> bool:
         """Whether no device or link is slow. The costs show a recovery before its episode ends."""
         hardware = [fault for fault in faults if fault.episode.cause != "stage_imbalance"]
         if any(fault.episode.cause == "link" or not fault.slots for fault in hardware):
             return False
         if not hardware:
             return True
-        home = replace(home, placement=self.plan.placement)
-        healed_ms = self.model.healed(_slots(faults, "compute")).predict(home)
-        return self.model.predict(home) <= healed_ms * (1 + self.margin)
+        healthy_plan = replace(healthy_plan, placement=self.plan.placement)
+        healed_ms = self.model.healed(_slots(faults, "compute")).predict(healthy_plan)
+        return self.model.predict(healthy_plan) <= healed_ms * (1 + self.margin)
 
-    def healthy_plan(self, home: Plan, model: Model) -> Plan:
+    def healthy_plan(self, healthy_plan: Plan, model: Model) -> Plan:
         """The plan that ran while the job was healthy, unless another is clearly better."""
         best = self._best(model, rebalance=True)
-        home = replace(home, placement=self.plan.placement)
-        full = completed(home, self._layout)
+        healthy_plan = replace(healthy_plan, placement=self.plan.placement)
+        full = completed(healthy_plan, self._topology)
         if not self._limits.allow(full.layers, full.micro_batches):
             return best
-        margin = max(LEAST_GAIN_OVER_HEALTHY_PLAN, 3 * model.error)
-        return best if model.predict(best) < model.predict(home) * (1 - margin) else home
+        margin = max(MIN_GAIN_OVER_HEALTHY_PLAN, 3 * model.error)
+        return (
+            best
+            if model.predict(best) < model.predict(healthy_plan) * (1 - margin)
+            else healthy_plan
+        )
 
     def _best(self, model: Model, rebalance: bool) -> Plan:
         costs, rebalance = model.costs(self._full), rebalance and self._can_rebalance
@@ -105,11 +114,11 @@ class Remedies:
             return None
         traffic = self._estimator.traffic
         found = best_placement(
-            self._layout,
+            self._topology,
             self._ranks_per_node,
             self.plan,
             links,
-            traffic[-1].volume if traffic else exchanges(self._layout, None),
+            traffic[-1].volume if traffic else exchanges(self._topology, None),
             self._estimator.memory.needs(self._full),
         )
         if found is None:
@@ -117,7 +126,7 @@ class Remedies:
         offer = self._offer(found.plan)
         return replace(offer, predicted_ms=offer.predicted_ms - loss_ms * (1 - found.load_share))
 
-    def _new_nodes(self, action: Action, faults: Sequence[Fault], home: Plan) -> Decision:
+    def _new_nodes(self, action: Action, faults: Sequence[Fault], healthy_plan: Plan) -> Decision:
         slow = _slots(faults, "compute")
         nodes = {slot // self._ranks_per_node for slot in slow}
         ends = sorted({slot // self._ranks_per_node for slot in _slots(faults, "link")})
@@ -131,7 +140,7 @@ class Remedies:
             slow = [slot for slot in slow if slot // self._ranks_per_node in nodes]
             link_loss_ms *= bool(nodes & set(ends))
         healed = self.model.healed(slow)
-        plan = self.healthy_plan(home, healed)
+        plan = self.healthy_plan(healthy_plan, healed)
         predicted_ms = healed.predict(plan) - link_loss_ms
         return Decision(action, plan, tuple(sorted(nodes)), "", predicted_ms, self.current_ms)
 

@@ -17,7 +17,7 @@ from failslow.topology.layout import Plan
 # In stage passes (splits × stages × replicas × micro-batches), so that no clock is needed.
 ENUMERATION_BUDGET = 2_000_000
 EXPLORATION_BUDGET = 3_000_000
-MOST_ROUNDS = 10
+MAX_ROUNDS = 10
 # The fewest and the most kinds of replica that a large job is reduced to.
 REPLICA_CLASSES = (6, 16)
 
@@ -98,13 +98,13 @@ def _explore(costs: Costs, max_layers: np.ndarray, caps: np.ndarray, plan: Plan)
     unit = np.eye(stages, dtype=int)
     moves = (unit[:, None] - unit[None])[unit == 0]
     passes = max(len(moves), 1) * stages * min(total // len(caps) + 2, STEADY_AFTER * stages)
-    affordable = int(np.clip(EXPLORATION_BUDGET // (MOST_ROUNDS * passes), *REPLICA_CLASSES))
+    affordable = int(np.clip(EXPLORATION_BUDGET // (MAX_ROUNDS * passes), *REPLICA_CLASSES))
     classes, class_caps, weights = _classes(costs, caps, total, affordable)
 
     times: dict[tuple[int, ...], float] = {}
     moved_from: set[tuple[int, ...]] = set()
     splits = np.vstack([plan.layers, _balanced_splits(classes, weights, max_layers, plan)])
-    rounds = int(np.clip(EXPLORATION_BUDGET // (passes * len(weights)), 2, MOST_ROUNDS))
+    rounds = int(np.clip(EXPLORATION_BUDGET // (passes * len(weights)), 2, MAX_ROUNDS))
     for _ in range(rounds + 1):
         if new := [split for split in map(tuple, splits.tolist()) if split not in times]:
             found = _step_ms(classes, np.array(new), class_caps, weights, total)

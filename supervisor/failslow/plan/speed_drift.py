@@ -9,27 +9,27 @@ from collections.abc import Mapping
 import numpy as np
 
 from failslow.measure.speed_drift import (
-    MOST_SERIES,
-    WANDER_REACH,
-    WANDER_SAMPLES,
+    DRIFT_REACH,
+    DRIFT_SAMPLES,
+    MAX_SERIES,
     despiked,
-    wander_of,
+    drift_of,
 )
 from failslow.plan.track import Level
 
 AVERAGED = 48
-# In units of the wander.
+# In units of the drift.
 AVERAGE_ERROR = 1 / 3
 
 
-class Wander:
+class SpeedDrift:
     def __init__(self) -> None:
-        self._watched: deque[np.ndarray] = deque(maxlen=WANDER_SAMPLES)
+        self._watched: deque[np.ndarray] = deque(maxlen=DRIFT_SAMPLES)
         self._latest: deque[tuple[int, np.ndarray]] = deque(maxlen=AVERAGED)
 
     def add(self, step: int, slot_ms: np.ndarray) -> None:
         costs = slot_ms.astype(np.float32)
-        self._watched.append(costs[:MOST_SERIES].copy())
+        self._watched.append(costs[:MAX_SERIES].copy())
         self._latest.append((step, costs))
 
     def clear(self) -> None:
@@ -38,14 +38,14 @@ class Wander:
 
     def averaged(self, present: Level, slow_since: Mapping[int, int]) -> Level | None:
         """None if speeds hold still. A slot in `slow_since` is averaged from that step on."""
-        size = wander_of(np.array(self._watched))
+        size = drift_of(np.array(self._watched))
         if not size:
             return None
         steps = np.array([step for step, _ in reversed(self._latest)])
         costs = despiked(np.array([costs for _, costs in reversed(self._latest)]))
         first_step = np.zeros(len(present.value))
         first_step[list(slow_since)] = list(slow_since.values())
-        alike = ~(np.abs(np.log(costs / present.value)) > WANDER_REACH * size)
+        alike = ~(np.abs(np.log(costs / present.value)) > DRIFT_REACH * size)
         alike &= steps[: len(costs), None] >= first_step
         counted = np.logical_and.accumulate(alike, axis=0) & np.isfinite(costs)
         total = present.value + np.where(counted, costs, 0).sum(axis=0)

@@ -8,7 +8,7 @@ from failslow.plan.model import Model
 from failslow.plan.wording import change, duration
 from failslow.topology.layout import Plan
 
-FEWEST_SAMPLES, MOST_SAMPLES = 4, 16
+MIN_SAMPLES, MAX_SAMPLES = 4, 16
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Trial:
 
     def judge(self, model: Model, samples: int) -> Decision | bool:
         """True to keep the plan, False to watch it longer, or the decision that undoes it."""
-        if samples < FEWEST_SAMPLES:
+        if samples < MIN_SAMPLES:
             return False
         # Devices as they are now, all else as it was: a fault that has grown or cleared since
         # then moves both the old plan's time and the promise.
@@ -45,7 +45,7 @@ class Trial:
         if promised_ms >= old_ms or measured_ms < old_ms - noise_ms - 0.01 * old_ms:
             return True
         clearly_worse = measured_ms > old_ms * 1.01 + 3 * noise_ms
-        if not clearly_worse and samples < MOST_SAMPLES:
+        if not clearly_worse and samples < MAX_SAMPLES:
             return bool(measured_ms <= promised_ms)
         if measured_ms < old_ms * 0.99 or measured_ms < promised_ms * 1.01 + 3 * noise_ms:
             return True

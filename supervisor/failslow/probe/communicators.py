@@ -5,12 +5,12 @@ from typing import Literal
 
 from failslow.measure.step import Communicator
 from failslow.probe.format import Membership
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 
-class Topology:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+class CommunicatorTable:
+    def __init__(self, topology: Topology) -> None:
+        self._topology = topology
         # For each id: its size, and the global rank at each place that has been reported.
         self._reported: dict[int, tuple[int, dict[int, int]]] = {}
         self._ambiguous: set[int] = set()
@@ -26,7 +26,7 @@ class Topology:
 
     def add(self, memberships: Iterable[Membership]) -> None:
         """Repeats are harmless. An id that two communicators claim is left out for good."""
-        world_size = self._layout.world_size
+        world_size = self._topology.world_size
         for communicator, group_rank, size, rank in memberships:
             valid = 0 <= group_rank < size and 0 <= rank < world_size
             if not valid or communicator in self._ambiguous:
@@ -43,10 +43,10 @@ class Topology:
 
     def _kind(self, ranks: tuple[int, ...]) -> Literal["tp", "pp", "dp", "other"]:
         """A communicator runs along an axis if its members differ in that coordinate alone."""
-        layout = self._layout
+        topology = self._topology
         shards, stages, replicas = (
             len(set(map(coordinate, ranks))) > 1
-            for coordinate in (layout.shard_of, layout.stage_of, layout.replica_of)
+            for coordinate in (topology.shard_of, topology.stage_of, topology.replica_of)
         )
         if shards + stages + replicas != 1:
             return "other"

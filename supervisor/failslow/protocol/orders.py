@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from failslow.measure.step import HardwareTest
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 HEARTBEAT_SECONDS = 1.0
 
@@ -99,10 +99,10 @@ class Order(Message):
     exit_reason: str = ""
 
 
-class Facts(Message):
+class TrainerInfo(Message):
     """What the trainer says about itself once it is set up."""
 
-    layout: Layout
+    topology: Topology
     plan: Plan = Plan()
     step: int = 0
     """The step that it resumes after."""
@@ -171,7 +171,7 @@ class Workers(Message):
     alive: bool = False
     """False once the workers and all their descendants are gone."""
     ranks: tuple[WorkerInfo, ...] = ()
-    facts: Facts | None = None
+    trainer_info: TrainerInfo | None = None
     phase: Phase = "startup"
     activity: int = 0
     """Grows with every sign of progress."""

@@ -9,7 +9,6 @@ from failslow.config.job import Job
 from failslow.protocol.orders import (
     Directives,
     Diverged,
-    Facts,
     Launch,
     Message,
     Notice,
@@ -17,6 +16,7 @@ from failslow.protocol.orders import (
     Stop,
     Stopped,
     Timings,
+    TrainerInfo,
 )
 
 ASSIGNMENT_VARIABLE = "FAILSLOW_ASSIGNMENT"
@@ -69,7 +69,7 @@ class Hello(Message):
 
 class Ready(Message):
     kind: Literal["ready"] = "ready"
-    facts: Facts
+    trainer_info: TrainerInfo
     layers: tuple[int, ...] = ()
     state_bytes: int = 0
 

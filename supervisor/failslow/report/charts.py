@@ -15,7 +15,7 @@ from failslow.report.words import duration
 
 HEAT_LEVELS = (1.15, 1.3, 1.6, 2.0)
 _POINTS = 900
-_MOST_BANDS, _MOST_PINNED = 32, 8
+_MAX_BANDS, _MAX_PINNED = 32, 8
 _TICK_GAP = 8
 
 
@@ -174,12 +174,12 @@ def heat_bands(story: Story, noun: str) -> list[Band]:
         host = hosts.get(slot) or story.records.host_of(slot, math.inf)
         return Band(f"{noun} {slot}", host, pinned, _paths(heat[slot]))
 
-    if len(heat) <= _MOST_BANDS:
+    if len(heat) <= _MAX_BANDS:
         return [single(slot, slot in hosts) for slot in range(len(heat))]
     excess = np.where(heat >= HEAT_LEVELS[0], heat - 1, 0).sum(axis=1)
     worst = sorted(np.flatnonzero(excess).tolist(), key=lambda s: (s not in hosts, -excess[s]))
-    bands = [single(slot, True) for slot in worst[:_MOST_PINNED]]
-    size = -(-len(heat) // _MOST_BANDS)
+    bands = [single(slot, True) for slot in worst[:_MAX_PINNED]]
+    size = -(-len(heat) // _MAX_BANDS)
     for first in range(0, len(heat), size):
         group = heat[first : first + size]
         label = f"{first}–{first + len(group) - 1}"

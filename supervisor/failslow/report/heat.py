@@ -4,17 +4,17 @@ import numpy as np
 
 from failslow.measure.step import Step
 from failslow.report.slowness import rank_slowness
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
 COLUMNS = 512
-_MOST_SLOTS = 1 << 17
+_MAX_SLOTS = 1 << 17
 
 
 class Heat:
     """Rows are slots and not ranks, as slowness stays with a device when ranks move."""
 
-    def __init__(self, layout: Layout | None) -> None:
-        self._layout = layout
+    def __init__(self, topology: Topology | None) -> None:
+        self._topology = topology
         self._sums = np.zeros((0, COLUMNS), np.float32)
         self._counts = self._sums.copy()
         self.width = 1
@@ -23,15 +23,15 @@ class Heat:
     def add(self, step: Step, position: int) -> None:
         if step.ranks is None or not len(step.ranks):
             return
-        layout = self._layout or Layout(dp=int(step.ranks["rank"].max()) + 1)
-        if not 0 < layout.world_size <= _MOST_SLOTS:
+        topology = self._topology or Topology(dp=int(step.ranks["rank"].max()) + 1)
+        if not 0 < topology.world_size <= _MAX_SLOTS:
             return
-        slots, ratios = rank_slowness(step, layout)
+        slots, ratios = rank_slowness(step, topology)
         if not len(slots):
             return
         if placement := step.plan.placement:
-            slots = np.array(placement).clip(0, layout.world_size - 1)[slots]
-        if (more := layout.world_size - len(self._sums)) > 0:
+            slots = np.array(placement).clip(0, topology.world_size - 1)[slots]
+        if (more := topology.world_size - len(self._sums)) > 0:
             self._sums, self._counts = (np.pad(t, ((0, more), (0, 0))) for t in self._tables)
         self._widen_to(position)
         self._sums[slots, position // self.width] += ratios

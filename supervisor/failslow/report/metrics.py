@@ -14,10 +14,10 @@ from failslow.config.settings import Settings
 from failslow.errors import UserError
 from failslow.measure.step import Cause, Episode, Step
 from failslow.report.slowness import rank_slowness
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
-MOST_NAMED_RANKS = 32
-MOST_STAGES = 128
+MAX_NAMED_RANKS = 32
+MAX_STAGES = 128
 STATES = (
     *("waiting", "starting", "running", "stopping"),
     *("diagnosing", "restarting", "finishing", "finished"),
@@ -38,7 +38,7 @@ class Standing(Protocol):
     generation: int
     step: int
     total_steps: int | None
-    layout: Layout
+    layout: Topology
     layers: tuple[int, ...]
     micro_batches: tuple[int, ...]
     placement: tuple[int, ...]
@@ -143,7 +143,7 @@ class Metrics(Collector):
                 yield GaugeMetricFamily(f"failslow_{name}", text, value)
         states = {state: job.state == state for state in STATES}
         yield _labelled(GaugeMetricFamily, "state", "1 for the job's state.", "state", states)
-        layers = dict(enumerate(job.layers[:MOST_STAGES]))
+        layers = dict(enumerate(job.layers[:MAX_STAGES]))
         yield _labelled(GaugeMetricFamily, "stage_layers", "Layers on a stage.", "stage", layers)
 
     def _slowdowns(self, job: Standing, ended_ms: dict[str, float]) -> Iterator[Metric]:
@@ -157,7 +157,7 @@ class Metrics(Collector):
             ratios[episode.cause] = episode.slowdown
             lost_ms[episode.cause] += episode.lost_ms
             is_open[episode.cause] += 1
-            for rank in episode.ranks[:MOST_NAMED_RANKS]:
+            for rank in episode.ranks[:MAX_NAMED_RANKS]:
                 host = self._host_of_slot(plan.slot_of(rank))
                 named.add_metric([str(rank), host, episode.cause], 1)
         # An episode's loss can be revised downwards, which Prometheus would take for a reset.

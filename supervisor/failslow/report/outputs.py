@@ -54,7 +54,7 @@ class Outputs:
         self._feeds[name] = Feed(kind, destination, run_id, self._folder)
 
     def add(self, entry: dict[str, Any]) -> None:
-        """Take a step or an event from the journal."""
+        """Take a step or an event from the event log."""
         if metrics := self._metrics:
             take = metrics.event if "event" in entry else metrics.step
             self._guarded(_METRICS, partial(take, entry))
@@ -66,7 +66,7 @@ class Outputs:
             self._guarded(_METRICS, partial(self._metrics.show, standing, step))
 
     def close(self) -> None:
-        """Write the report. The journal must have been closed."""
+        """Write the report. The event log must have been closed."""
         deadline = time.monotonic() + WIND_UP_SECONDS
         for feed in self._feeds.values():
             feed.end()

@@ -21,8 +21,8 @@ from failslow.report.story import Story, read_story
 from failslow.report.timeline import usual_ms
 
 FILE_NAME = "report.html"
-MOST_BYTES = 4_500_000
-_MOST_ENTRIES = 2048
+MAX_BYTES = 4_500_000
+_MAX_ENTRIES = 2048
 _DECISIONS = (
     *("plan_deferred", "plan_proposed", "plan_applied", "plan_reverted"),
     *("request_refused", "node_replaced", "stop_requested"),
@@ -111,12 +111,12 @@ def _context(story: Story) -> dict[str, Any]:
 
 def render(story: Story) -> bytes:
     """Long lists lose their middles until the page is small enough."""
-    template, context, limit = _template(), _context(story), _MOST_ENTRIES
+    template, context, limit = _template(), _context(story), _MAX_ENTRIES
     while True:
         page = bytearray()
         for piece in template.generate(context, limit=limit):
             page += _UNPRINTABLE.sub("\ufffd", piece).encode()
-            if len(page) > MOST_BYTES and limit > 2:
+            if len(page) > MAX_BYTES and limit > 2:
                 break
         else:
             return bytes(page)

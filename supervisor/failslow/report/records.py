@@ -15,8 +15,8 @@ from failslow.topology.layout import Plan
 
 # Of each kind of event, this many of the first and as many of the last are kept.
 _KEPT_EVENTS = 1000
-_MOST_KINDS = 64
-_LONGEST_TEXT, _LONGEST_LOG_LINE, _MOST_LOG_LINES = 1200, 300, 40
+_MAX_KINDS = 64
+_LONGEST_TEXT, _LONGEST_LOG_LINE, _MAX_LOG_LINES = 1200, 300, 40
 _MALFORMED = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
@@ -25,7 +25,7 @@ def clipped(text: str, length: int = _LONGEST_TEXT) -> str:
 
 
 def _last_lines(lines: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(clipped(line, _LONGEST_LOG_LINE) for line in lines[-_MOST_LOG_LINES:])
+    return tuple(clipped(line, _LONGEST_LOG_LINE) for line in lines[-_MAX_LOG_LINES:])
 
 
 def _seconds(moment: datetime) -> float:
@@ -183,7 +183,7 @@ def _read_events(folder: Path, records: Records) -> None:
         slots = event.slots or (tuple(map(plan.slot_of, event.ranks)) if placed else event.ranks)
         event.hosts = tuple(records.host_of(slot, generation) for slot in slots)
         event.generation, event.slots, event.placement = generation, slots, ()
-        known = event.event in records.counts or len(records.counts) < _MOST_KINDS
+        known = event.event in records.counts or len(records.counts) < _MAX_KINDS
         kind = event.event if known else "other"
         records.counts[kind] += 1
         (first if records.counts[kind] <= _KEPT_EVENTS else last[kind]).append((number, event))

@@ -3,9 +3,9 @@
 import numpy as np
 
 from failslow.measure.step import Step
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
-_FEWEST_PEERS = 3
+_MIN_PEERS = 3
 
 
 def _typical(values: np.ndarray) -> float:
@@ -14,11 +14,11 @@ def _typical(values: np.ndarray) -> float:
     return float(np.partition(values, middle)[middle])
 
 
-def rank_slowness(step: Step, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
+def rank_slowness(step: Step, topology: Topology) -> tuple[np.ndarray, np.ndarray]:
     """The ranks that were measured in this step, and a ratio for each: 1 is typical."""
     if step.ranks is None:
         return np.zeros(0, int), np.zeros(0)
-    rows = step.ranks[(step.ranks["rank"] >= 0) & (step.ranks["rank"] < layout.world_size)]
+    rows = step.ranks[(step.ranks["rank"] >= 0) & (step.ranks["rank"] < topology.world_size)]
     layers_timed = bool((rows["layer_ms"] > 0).any())
     work_ms = rows["layer_ms" if layers_timed else "compute_ms"].astype(float)
     if not (work_ms > 0).any() and (rows["wait_ms"] > 0).any() and not step.plan.layers:
@@ -28,12 +28,12 @@ def rank_slowness(step: Step, layout: Layout) -> tuple[np.ndarray, np.ndarray]:
     ranks, work_ms = rows["rank"][measured], work_ms[measured]
     if not len(ranks):
         return ranks, work_ms
-    stages, replicas = layout.stage_of(ranks), layout.replica_of(ranks)
-    if len(step.plan.layers) == layout.pp:
+    stages, replicas = topology.stage_of(ranks), topology.replica_of(ranks)
+    if len(step.plan.layers) == topology.pp:
         work_ms /= np.maximum(1, np.array(step.plan.layers, float))[stages]
-    if len(step.plan.micro_batches) == layout.dp:
+    if len(step.plan.micro_batches) == topology.dp:
         work_ms /= np.maximum(1, np.array(step.plan.micro_batches, float))[replicas]
-    if layers_timed or layout.dp < _FEWEST_PEERS:
+    if layers_timed or topology.dp < _MIN_PEERS:
         return ranks, work_ms / _typical(work_ms)
     # These times include the embedding and the loss, so only a stage's own ranks are alike.
     for stage in np.unique(stages):

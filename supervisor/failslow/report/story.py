@@ -15,16 +15,16 @@ from failslow.report.heat import Heat
 from failslow.report.records import Records, read_records
 from failslow.report.slowdowns import Change, Drill, Slowdown
 from failslow.report.timeline import Stretch, Timeline
-from failslow.topology.layout import Layout
+from failslow.topology.layout import Topology
 
-_FEWEST_COLUMNS = 3
+_MIN_COLUMNS = 3
 
 
 @dataclass(frozen=True)
 class Story:
     name: str
     folder: Path | None
-    layout: Layout | None
+    topology: Topology | None
     records: Records
     notes: list[str]
     rows: np.ndarray
@@ -61,7 +61,7 @@ def _open(path: str | Path) -> Source:
 def read_story(path: str | Path) -> Story:
     source = _open(path)
     folder = source.folder.resolve() if isinstance(source, RunFolder) else None
-    timeline, heat = Timeline(fill_gaps=not folder), Heat(source.layout)
+    timeline, heat = Timeline(fill_gaps=not folder), Heat(source.topology)
 
     def visit(reading: Reading) -> None:
         if timeline.add(reading):
@@ -89,7 +89,7 @@ def read_story(path: str | Path) -> Story:
     return Story(
         name=folder.name if folder else Path(source.name).name,
         folder=folder,
-        layout=source.layout,
+        topology=source.topology,
         records=records,
         notes=records.notes + notes,
         rows=rows,
@@ -114,6 +114,6 @@ def _count_gains(found: list[Slowdown], rows: np.ndarray, heat: np.ndarray, widt
     for slowdown, limit in zip(handled, limits, strict=False):
         slots = [slot for slot in slowdown.culprits if slot < len(heat)]
         # Columns that are wide against the slowdown would blur its start and its end.
-        sharp = columns[slowdown.changes[0].row] - columns[slowdown.start] >= _FEWEST_COLUMNS
+        sharp = columns[slowdown.changes[0].row] - columns[slowdown.start] >= _MIN_COLUMNS
         slowness = np.fmax.reduce(heat[slots])[columns] if slots and sharp else None
         slowdown.won_ms = slowdowns.won_back_ms(slowdown, rows, slowness, limit)

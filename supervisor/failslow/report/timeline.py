@@ -13,7 +13,7 @@ import numpy as np
 from failslow.analyze.sources import Reading
 from failslow.topology.layout import Plan
 
-MOST_ROWS = 1 << 17
+MAX_ROWS = 1 << 17
 _FIRSTS = ("stretch", "generation", "position", "step")
 _SUMS = ("count", "total_ms", "routine", "routine_ms", "losses", "loss_sum")
 ROW = np.dtype([(name, float) for name in (*_FIRSTS, *_SUMS, "least_ms", "most_ms")])
@@ -56,7 +56,7 @@ class Timeline:
         """With `fill_gaps`, a reading stands for all the steps since the one before."""
         self._fill_gaps = fill_gaps
         self._values = array("d")
-        self._most_rows = MOST_ROWS
+        self._most_rows = MAX_ROWS
         self.stretches: list[Stretch] = []
         self.length = self.last_step = 0
 
@@ -84,9 +84,9 @@ class Timeline:
         )
         self.length, self.last_step = self.length + count, step.step
         if len(self._values) * 8 >= self._most_rows * ROW.itemsize:
-            rows = merged(np.frombuffer(self._values, ROW), 4 * self.length / MOST_ROWS)
+            rows = merged(np.frombuffer(self._values, ROW), 4 * self.length / MAX_ROWS)
             self._values = array("d", rows.tobytes())
-            self._most_rows = max(MOST_ROWS, 2 * len(rows))
+            self._most_rows = max(MAX_ROWS, 2 * len(rows))
         return True
 
     def rows(self) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The process that writes a run's curves to TensorBoard or to Weights & Biases.
 
-It reads the journal's entries from standard input, up to an empty line.
+It reads the event log's entries from standard input, up to an empty line.
 """
 
 import json

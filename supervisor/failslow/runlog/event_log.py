@@ -30,7 +30,7 @@ def _line(entry: Entry) -> bytes:
     return text.encode() + b"\n"
 
 
-class Journal:
+class EventLog:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._events = BackgroundWriter(folder / "events.jsonl")

@@ -1,6 +1,7 @@
 """Make a node's folder in the log folder, and describe the run in it."""
 
 import contextlib
+import dataclasses
 import datetime
 import importlib.metadata
 import json
@@ -41,7 +42,8 @@ def node_folder(logdir: Path, run_name: str, node: int) -> Path:
 
 def describe(job: Job) -> dict[str, Any]:
     """The resolved settings, fit to be shown."""
-    return job.model_dump(mode="json", exclude={"notes"}) | {
+    return job.model_dump(mode="json", exclude={"notes", "topology"}) | {
+        "layout": dataclasses.asdict(job.topology),
         "settings": redaction.settings_without_secrets(job.settings),
         "trainer": job.trainer and redaction.settings_without_secrets(job.trainer),
         "script": redaction.script_without_secrets(job.script),

@@ -17,7 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from failslow.errors import UserError
 from failslow.storage.files import names_in, patiently, sync, write_atomically
-from failslow.topology.layout import Layout, Plan
+from failslow.topology.layout import Plan, Topology
 
 FORMAT = 1
 MANIFEST = "failslow.json"
@@ -39,7 +39,7 @@ class Manifest(BaseModel):
     format: int = FORMAT
     step: int
     model: dict[str, Any]
-    layout: Layout
+    layout: Topology
     plan: Plan
     files: dict[str, FileSum]
     any_split: bool = True

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Layout:
+class Topology:
     """Megatron's default rank order: tensor index fastest, then replica, then stage.
 
     The `*_of` methods also take numpy arrays of ranks.

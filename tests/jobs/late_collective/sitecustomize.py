@@ -22,7 +22,7 @@ def arm():
     from megatron_patches.runtime import session, step_vote
 
     how, pid_file = os.environ["TEST_LATE_COLLECTIVE"], Path("rank0.pid")
-    read, phase, stopping = step_vote.Ballot.read, session.Session.phase, []
+    read, phase, stopping = step_vote.StepVote.read, session.Session.phase, []
 
     def note_phase(self, name):
         if os.environ["RANK"] == "0":
@@ -41,7 +41,7 @@ def arm():
                 time.sleep(0.05)
         return result
 
-    step_vote.Ballot.read, session.Session.phase = late_read, note_phase
+    step_vote.StepVote.read, session.Session.phase = late_read, note_phase
 
 
 os.register_at_fork(after_in_child=arm)

@@ -18,7 +18,7 @@ from failslow.probe.monitor import CallMonitor
 from failslow.protocol.orders import Memberships, Notice, Report, StepSummary
 from failslow.protocol.worker_messages import StepReport
 
-_MOST_OPEN_STEPS = 64
+_MAX_OPEN_STEPS = 64
 _PATIENCE_SECONDS = 2
 # A worker's numbers may be anything. Beyond these they count as not measured.
 _MIN_STEP_MS, _MAX_STEP_MS = 1e-3, 1e9
@@ -100,7 +100,7 @@ class Telemetry:
         self._monitor = None
 
     def _new_collector(self) -> StepCollector[RankStep]:
-        return StepCollector(len(self._ranks), _MOST_OPEN_STEPS, _PATIENCE_SECONDS)
+        return StepCollector(len(self._ranks), _MAX_OPEN_STEPS, _PATIENCE_SECONDS)
 
     def _ask(self, question: Callable[[CallMonitor], Result]) -> Result | None:
         try:

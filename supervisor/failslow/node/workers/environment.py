@@ -89,10 +89,10 @@ def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict
         "GROUP_RANK": node,
         "ROLE_RANK": rank,
         "ROLE_NAME": "default",
-        "WORLD_SIZE": job.layout.world_size,
+        "WORLD_SIZE": job.topology.world_size,
         "LOCAL_WORLD_SIZE": job.nproc_per_node,
         "GROUP_WORLD_SIZE": job.nnodes,
-        "ROLE_WORLD_SIZE": job.layout.world_size,
+        "ROLE_WORLD_SIZE": job.topology.world_size,
         "MASTER_ADDR": launch.rendezvous_addr,
         "MASTER_PORT": launch.rendezvous_port,
         # Without it, Lightning and others would take their rank from Slurm's variables.
@@ -116,7 +116,7 @@ def script_command(job: Job, launch: Launch, node: int) -> list[str]:
     """One rank of a script, or the launcher that starts all of this node's."""
     if job.settings.launcher == "direct":
         return [sys.executable, *job.script]
-    address, port, size = launch.rendezvous_addr, launch.rendezvous_port, job.layout.world_size
+    address, port, size = launch.rendezvous_addr, launch.rendezvous_port, job.topology.world_size
     if job.settings.launcher == "torchrun":
         launcher = [
             *("-m", "torch.distributed.run", f"--nnodes={job.nnodes}", f"--node-rank={node}"),

@@ -31,7 +31,7 @@ class _Standby:
     ready: bool = False
 
 
-class Pool:
+class StandbyPool:
     """One process that forks all workers, or, where forking is unsafe, one for each rank."""
 
     def __init__(

@@ -30,12 +30,12 @@ def is_own_user(connection: socket.socket) -> bool:
     return struct.unpack("3i", credentials)[1] == os.geteuid()
 
 
-class RankLine:
+class WorkerConnection:
     def __init__(
         self,
         loop: Loop,
         connection: socket.socket,
-        on_report: Callable[["RankLine", WorkerReport], None],
+        on_report: Callable[["WorkerConnection", WorkerReport], None],
     ) -> None:
         self._loop, self._socket, self._on_report = loop, connection, on_report
         connection.setblocking(False)

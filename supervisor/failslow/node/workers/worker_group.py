@@ -19,8 +19,8 @@ from failslow.node.telemetry.summaries import Telemetry
 from failslow.node.workers import environment
 from failslow.node.workers.failures import describe_exit
 from failslow.node.workers.output import OutputPipe
-from failslow.node.workers.standby_pool import Pool
-from failslow.node.workers.worker_connection import RankLine, is_own_user
+from failslow.node.workers.standby_pool import StandbyPool
+from failslow.node.workers.worker_connection import WorkerConnection, is_own_user
 from failslow.protocol.orders import (
     Diagnosis,
     Failure,
@@ -51,13 +51,13 @@ class Site:
 
     loop: Loop
     env: dict[str, str]
-    pool: Pool | None
+    standby_pool: StandbyPool | None
     sensors: Sensors
     sink: Callable[[bytes], None]
     send: Callable[[Report], None]
 
 
-class Crew:
+class WorkerGroup:
     def __init__(self, site: Site, assignment: Assignment, node: int) -> None:
         self._site, self._assignment, self._node = site, assignment, node
         job, launch = assignment.job, assignment.launch
@@ -71,7 +71,7 @@ class Crew:
         self._ranks = [launch.plan.rank_in(first_slot + i) for i in range(job.nproc_per_node)]
         self._children: dict[int, int | None] = {}
         self._outputs: list[OutputPipe] = []
-        self._lines: list[RankLine] = []
+        self._connections: list[WorkerConnection] = []
         self._failures: list[Failure] = []
         self._exits: list[Failure] = []
         self._positions: tuple[tuple[int, ...], ...] | None = None
@@ -80,7 +80,7 @@ class Crew:
         self._reports = self._calls = self._activity_at_beat = 0
         self._diagnosis: tuple[float, Diagnosis] | None = None
         self._rings = self._folder / "rings"
-        probed = self._rings if job.settings.probe and job.layout.world_size > 1 else None
+        probed = self._rings if job.settings.probe and job.topology.world_size > 1 else None
         self.telemetry = Telemetry(
             node, self.generation, self._ranks, probed, site.sensors, site.send
         )
@@ -91,7 +91,7 @@ class Crew:
 
     @property
     def stepped(self) -> bool:
-        return any(line.stepped for line in self._lines)
+        return any(connection.stepped for connection in self._connections)
 
     @property
     def started(self) -> bool:
@@ -103,8 +103,8 @@ class Crew:
             return
         if not self._started and not self._clearing:
             self._start_when_warm()
-        for line in self._lines:
-            line.command(command)
+        for connection in self._connections:
+            connection.command(command)
         if command.stop and self._started and not self._signalled and not self._can_be_asked():
             # The rank's own process only: its data loaders must live for it to save.
             self._signalled = True
@@ -127,7 +127,7 @@ class Crew:
         if self.alive:
             hookless = self._assignment.job.kind == "script" or not self._resumes()
             # The micro-batches of a long first step would be taken for steps.
-            promised = any(line.reports_steps for line in self._lines)
+            promised = any(connection.reports_steps for connection in self._connections)
             calls = self.telemetry.poll(infer_steps=hookless and not promised)
             self._calls = calls if hookless else 0
             idle = self._activity_at_beat == self._reports + self._calls
@@ -143,16 +143,20 @@ class Crew:
         frozen = self._suspended_ranks()
         found = Diagnosis(frozen=tuple(frozen), positions=self.telemetry.positions())
         self._diagnosis = (time.monotonic() + _STACK_DUMP_SECONDS, found)
-        for line in self._lines:
-            if line.open and line.pid > 0:
+        for connection in self._connections:
+            if connection.open and connection.pid > 0:
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(line.pid, STACK_SIGNAL)
-                    os.kill(line.pid, signal.SIGCONT)
+                    os.kill(connection.pid, STACK_SIGNAL)
+                    os.kill(connection.pid, signal.SIGCONT)
 
     def status(self) -> Workers:
-        ready = [line.ready for line in self._lines if line.ready]
-        phases = {line.phase for line in self._lines} or {"startup"}
-        layers = {line.rank: line.ready.layers for line in self._lines if line.ready}
+        ready = [connection.ready for connection in self._connections if connection.ready]
+        phases = {connection.phase for connection in self._connections} or {"startup"}
+        layers = {
+            connection.rank: connection.ready.layers
+            for connection in self._connections
+            if connection.ready
+        }
         dumped = self._diagnosis and time.monotonic() >= self._diagnosis[0]
         return Workers(
             generation=self.generation,
@@ -161,17 +165,24 @@ class Crew:
                 WorkerInfo(rank=rank, pid=pid, layers=layers.get(rank, ()))
                 for rank, pid in sorted(self._pids().items())
             ),
-            facts=ready[0].facts if len(ready) == len(self._ranks) else None,
+            trainer_info=ready[0].trainer_info if len(ready) == len(self._ranks) else None,
             phase=min(phases - {"step"}, default="step"),
             activity=self._reports + self._calls,
             suspended=self._suspended,
             state_bytes=sum(each.state_bytes for each in ready),
             stopped=self._stopped(),
             secured=next(
-                (s for line in self._lines if (s := line.stopped) and s.state != "nothing"), None
+                (
+                    s
+                    for connection in self._connections
+                    if (s := connection.stopped) and s.state != "nothing"
+                ),
+                None,
             ),
             handed_over=self._handed_over(),
-            diverged=tuple(line.diverged for line in self._lines if line.diverged),
+            diverged=tuple(
+                connection.diverged for connection in self._connections if connection.diverged
+            ),
             exited=tuple(self._exits),
             positions=self._positions,
             failures=tuple(self._failures[:3]),
@@ -180,7 +191,11 @@ class Crew:
 
     def _pids(self) -> dict[int, int]:
         spawned = {rank: pid for pid, rank in self._children.items() if rank is not None}
-        return spawned | {line.rank: line.pid for line in self._lines if line.open and line.pid > 0}
+        return spawned | {
+            connection.rank: connection.pid
+            for connection in self._connections
+            if connection.open and connection.pid > 0
+        }
 
     def _suspended_ranks(self) -> list[int]:
         ranks = []
@@ -192,11 +207,19 @@ class Crew:
 
     def _resumes(self) -> bool:
         """Megatron is taken to be hooked until it says otherwise."""
-        said = [line.ready.facts.resumes for line in self._lines if line.ready]
+        said = [
+            connection.ready.trainer_info.resumes
+            for connection in self._connections
+            if connection.ready
+        ]
         return all(said) if said else self._assignment.job.kind != "script"
 
     def _can_be_asked(self) -> bool:
-        said = ["stop" not in line.ready.facts.refusals for line in self._lines if line.ready]
+        said = [
+            "stop" not in connection.ready.trainer_info.refusals
+            for connection in self._connections
+            if connection.ready
+        ]
         return all(said) if said else self._assignment.job.kind != "script"
 
     def _ends_silently(self) -> bool:
@@ -205,11 +228,13 @@ class Crew:
 
     def _script_finished(self) -> bool:
         """What a script does after its training loop, such as an export, can still fail."""
-        finished = any(line.stopped and line.stopped.finished for line in self._lines)
+        finished = any(
+            connection.stopped and connection.stopped.finished for connection in self._connections
+        )
         return finished and not self._assignment.job.trainer
 
     def _stopped(self) -> Stopped | None:
-        said = [line.stopped for line in self._lines if line.stopped]
+        said = [connection.stopped for connection in self._connections if connection.stopped]
         if len(said) == len(self._ranks):
             return None if self._failures and self._script_finished() else said[0]
         if self._started and not self._children and not self._failures and self._ends_silently():
@@ -229,11 +254,11 @@ class Crew:
         return step
 
     def _start_when_warm(self) -> None:
-        pool = self._site.pool
-        if pool and pool.failure:
-            (code, lines), pool.failure = pool.failure, None
+        standby_pool = self._site.standby_pool
+        if standby_pool and standby_pool.failure:
+            (code, lines), standby_pool.failure = standby_pool.failure, None
             self._fail(describe_exit(None, code, lines, self._log))
-        elif not pool or pool.warm:
+        elif not standby_pool or standby_pool.warm:
             try:
                 self._start()
             except OSError as error:
@@ -270,8 +295,8 @@ class Crew:
 
     def _start_child(self, variables: dict[str, str], output: int) -> int:
         site, assignment = self._site, self._assignment
-        if site.pool:
-            return site.pool.start_worker(variables, output)
+        if site.standby_pool:
+            return site.standby_pool.start_worker(variables, output)
         command = environment.script_command(assignment.job, assignment.launch, self._node)
         return site.loop.spawn(
             command, lambda _: None, site.env | variables, stdout=output, stderr=output
@@ -280,15 +305,15 @@ class Crew:
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
         if is_own_user(connection):
-            self._lines.append(RankLine(self._site.loop, connection, self._heard))
-            self._lines[-1].read()
+            self._connections.append(WorkerConnection(self._site.loop, connection, self._heard))
+            self._connections[-1].read()
         else:
             connection.close()
 
-    def _heard(self, line: RankLine, report: WorkerReport) -> None:
+    def _heard(self, connection: WorkerConnection, report: WorkerReport) -> None:
         self._reports += not isinstance(report, Hello)
         if isinstance(report, StepReport):
-            self.telemetry.add(line.rank, report)
+            self.telemetry.add(connection.rank, report)
         elif isinstance(report, Timings | Notice):
             self._site.send(report)
         else:
@@ -296,16 +321,20 @@ class Crew:
 
     def _exited(self, pid: int, output: OutputPipe, code: int) -> None:
         rank = self._children.pop(pid)
-        for line in self._lines:
-            line.catch_up()
-        own = [line for line in self._lines if rank in (None, line.rank)]
+        for connection in self._connections:
+            connection.catch_up()
+        own = [connection for connection in self._connections if rank in (None, connection.rank)]
         self._clean_exits &= code == 0
         self.changed = True
-        said_stopped = own and all(line.stopped for line in own)
+        said_stopped = own and all(connection.stopped for connection in own)
         said_stopped = said_stopped and not (code and self._script_finished())
         expected = self._signalled or (code == 0 and self._ends_silently())
         if not (said_stopped or expected or (self._clearing and code == -signal.SIGKILL)):
-            crashed = min((line for line in own if line.crash), key=_crash_time, default=None)
+            crashed = min(
+                (connection for connection in own if connection.crash),
+                key=_crash_time,
+                default=None,
+            )
             rank, crash = (crashed.rank, crashed.crash) if crashed else (rank, None)
             rank = None if crash and crash.cause == "storage" else rank
             self._fail(describe_exit(rank, code, output.tail(), self._log, crash))
@@ -320,9 +349,9 @@ class Crew:
         self.changed = True
 
     def _end(self) -> None:
-        for line in self._lines:
-            line.catch_up()
-            line.close()
+        for connection in self._connections:
+            connection.catch_up()
+            connection.close()
         for output in self._outputs:
             output.close()
         self._site.loop.unwatch(self._listener)
@@ -332,5 +361,5 @@ class Crew:
         self.alive, self._suspended, self.changed = False, False, True
 
 
-def _crash_time(line: RankLine) -> float:
-    return line.crash.time if line.crash else 0.0
+def _crash_time(connection: WorkerConnection) -> float:
+    return connection.crash.time if connection.crash else 0.0

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.common import PACED, Targets, median_ms, running
-from failslow.control.requests import Request
+from failslow.protocol.requests import Request
 
 RESTARTS, SECONDS = 100, 20
 MAX_MEGABYTES, MAX_CORE_SHARE, MAX_GROWTH = 80, 0.01, 1.05

@@ -6,8 +6,8 @@ import statistics
 import sys
 import tempfile
 
-from failslow.control.requests import Request
 from failslow.protocol.orders import Drill
+from failslow.protocol.requests import Request
 from tests.harness import Supervisor
 
 ENDLESS = (

@@ -18,17 +18,12 @@ from failslow.bus import keys
 from failslow.bus.access import connect
 from failslow.bus.server import RedisServer, find_redis
 from failslow.config.job import resolve
-from failslow.control.state import ControllerStart, begin_record, bundled_info
-from failslow.control.status import Status
+from failslow.control.state import ControllerStart, begin_record
 from failslow.measure.step import TRAFFIC_ROW, Clock, rank_rows
-from failslow.protocol.orders import (
-    Memberships,
-    NodeStatus,
-    Order,
-    StepSummary,
-    WorkerInfo,
-    Workers,
-)
+from failslow.protocol.capabilities import bundled_info
+from failslow.protocol.orders import Order
+from failslow.protocol.reports import Memberships, NodeStatus, StepSummary, WorkerInfo, Workers
+from failslow.protocol.status import Status
 from tests.harness import free_port, read_lines, wait_until
 
 NODES, RANKS_PER_NODE, STEPS, WARM_STEPS = 1280, 8, 150, 60

@@ -22,8 +22,9 @@ from benchmarks.common import (
 )
 from benchmarks.drills import links, megabits_for
 from benchmarks.proportional import proportional_plan
-from failslow.control.requests import Request
-from failslow.topology.layout import Plan, Topology
+from failslow.protocol.requests import Request
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from tests.harness import Reference
 
 FACTORS = (1.5, 2, 4)

@@ -13,7 +13,8 @@ from failslow.plan.estimator import Estimator
 from failslow.plan.model import slots_of
 from failslow.plan.policy import AllowedActions, Policy
 from failslow.plan.search import best_plan
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 TARGET_MS = 100
 REPEATS = 7

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 
 def proportional_split(total: int, speeds: Sequence[float]) -> tuple[int, ...]:

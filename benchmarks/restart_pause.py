@@ -22,7 +22,7 @@ from failslow.config.job import resolve
 from failslow.protocol.orders import Launch, Resume
 from failslow.protocol.worker_messages import ASSIGNMENT_VARIABLE, Assignment
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 from tests.harness import BIN, clean_environment, wait_until
 
 REPEATS, SAVE_INTERVAL = 3, 4

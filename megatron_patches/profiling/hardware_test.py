@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from failslow.detect.hardware import GPU_TRANSFER_BYTES
 from failslow.measure.step import HardwareTest
-from failslow.protocol.orders import Timings
+from failslow.protocol.reports import Timings
 from megatron_patches.emulation.drill import Drills
 from megatron_patches.runtime.step_vote import StepVote, exchange_device, on_any_rank, transfer
 

@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from failslow.errors import UserError
-from failslow.protocol.orders import Message
+from failslow.protocol.message import Message
 from failslow.protocol.worker_messages import (
     ASSIGNMENT_VARIABLE,
     STACK_SIGNAL,

@@ -9,7 +9,9 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
-from failslow.protocol.orders import Directives, Diverged, Notice, Phase, Stop, Stopped, TrainerInfo
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.orders import Directives, Stop
+from failslow.protocol.reports import Diverged, Notice, Phase, Stopped
 from failslow.protocol.worker_messages import PhaseChange, Ready, StepReport
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.emulation.drill import Drills

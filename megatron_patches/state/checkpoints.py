@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, FileSum, Manifest, checksum
 from failslow.storage.files import patiently, sync, write_atomically
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 from megatron_patches.runtime.channel import StateError, StorageError
 from megatron_patches.runtime.session import Session
 from megatron_patches.runtime.step_vote import on_any_rank

@@ -4,7 +4,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from failslow.protocol.orders import Stop, Stopped
+from failslow.protocol.orders import Stop
+from failslow.protocol.reports import Stopped
 from megatron_patches.runtime.session import Session
 from megatron_patches.runtime.step_vote import on_any_rank
 from megatron_patches.state.handover import hand_over

@@ -8,13 +8,17 @@ from failslow.config.settings import Settings
 from failslow.control.deadlines import UNSEEN_SECONDS, Deadlines
 from failslow.control.membership import NodeMembership
 from failslow.control.reconfiguration import memory_shortage
-from failslow.control.requests import Request, check
+from failslow.control.request_checks import check
 from failslow.control.steps import StepJoiner
 from failslow.errors import Refusal
 from failslow.measure.step import rank_rows
-from failslow.protocol.orders import Directives, NodeStatus, StepSummary, TrainerInfo, Workers
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.orders import Directives
+from failslow.protocol.reports import NodeStatus, StepSummary, Workers
+from failslow.protocol.requests import Request
 from failslow.system.host import cgroup_room, limiting_cgroups
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 MEGABYTE = 1 << 20
 

@@ -8,7 +8,9 @@ from failslow.config.job import resolve
 from failslow.control.mitigation import Mitigation
 from failslow.control.state import ControllerState, JobState
 from failslow.measure.step import Clock
-from failslow.protocol.orders import Order, Timings, TrainerInfo
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.orders import Order
+from failslow.protocol.reports import Timings
 from failslow.runlog.event_log import EventLog
 from failslow.topology.layout import Topology
 from tests.detect.simulator import Job

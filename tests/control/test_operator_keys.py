@@ -4,9 +4,9 @@ import pytest
 
 from failslow.bus.bus import Bus
 from failslow.bus.operator_keys import OperatorKeys
-from failslow.control.requests import Request, Result
 from failslow.protocol.orders import Order
-from failslow.topology.layout import Plan
+from failslow.protocol.requests import Request, Result
+from failslow.topology.split import Plan
 from tests.harness import wait_until
 
 EVEN, UNEVEN = Plan((4, 4), (4, 4)), Plan((3, 5), (4, 4))

@@ -17,14 +17,16 @@ from failslow.cli.main import main
 from failslow.config.job import resolve
 from failslow.control.membership import NodeMembership
 from failslow.control.mitigation import Mitigation
+from failslow.control.pace import Pace
 from failslow.control.reporter import Reporter
-from failslow.control.state import ControllerState, JobState, bundled_info
-from failslow.control.status import Pace
+from failslow.control.state import ControllerState, JobState
 from failslow.control.steps import StepJoiner
 from failslow.measure.step import RANK_ROW
 from failslow.node.telemetry.sensors import Sensors
 from failslow.node.telemetry.summaries import Telemetry
-from failslow.protocol.orders import REPORTS, NodeStatus, Order, StepSummary, WorkerInfo, Workers
+from failslow.protocol.capabilities import bundled_info
+from failslow.protocol.orders import Order
+from failslow.protocol.reports import REPORTS, NodeStatus, StepSummary, WorkerInfo, Workers
 from failslow.protocol.worker_messages import StepReport
 from failslow.report.feed import Feed
 from failslow.report.metrics import Metrics

@@ -6,9 +6,11 @@ import pytest
 
 from failslow.config.job import resolve
 from failslow.control.membership import NodeMembership
-from failslow.control.state import ControllerState, bundled_info
+from failslow.control.state import ControllerState
 from failslow.control.watchdog import Watchdog
-from failslow.protocol.orders import Diagnosis, Launch, NodeStatus, Order, Resume, Workers
+from failslow.protocol.capabilities import bundled_info
+from failslow.protocol.orders import Launch, Order, Resume
+from failslow.protocol.reports import Diagnosis, NodeStatus, Workers
 
 
 class Job:

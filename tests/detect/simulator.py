@@ -7,7 +7,7 @@ import numpy as np
 
 from failslow.detect.detector import Detector
 from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, HardwareResult, Step, rank_rows
-from failslow.topology.layout import Plan, even_split
+from failslow.topology.split import Plan, even_split
 
 LAYER_MS = 5.0
 

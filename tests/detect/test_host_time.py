@@ -9,7 +9,8 @@ from failslow.detect.advice import advise, describe
 from failslow.detect.compute import Sampler
 from failslow.detect.detector import Detector
 from failslow.measure.step import Step, rank_rows
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 
 def run(topology, compute_ms, host_ms, fault, from_step=30, waits_seen=True):

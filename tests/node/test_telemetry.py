@@ -7,9 +7,10 @@ import pytest
 from failslow.control.steps import StepJoiner
 from failslow.node.telemetry.sensors import Sensors
 from failslow.node.telemetry.summaries import Telemetry
-from failslow.protocol.orders import StepSummary
+from failslow.protocol.reports import StepSummary
 from failslow.protocol.worker_messages import StepReport
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 
 class Node:

@@ -7,7 +7,8 @@ import numpy as np
 
 from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, Episode, Step, rank_rows
 from failslow.plan.policy import AllowedActions, Policy
-from failslow.topology.layout import Plan, Topology, even_split
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan, even_split
 
 OPTIONS = AllowedActions(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
 GRADIENT_BYTES, ACTIVATION_BYTES = 4_000_000, 20_000

@@ -6,7 +6,8 @@ import pytest
 from failslow.measure.step import RANK_ROW, Clock
 from failslow.plan.estimator import Estimator
 from failslow.plan.model import slots_of
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from tests.plan.simulator import Job, compositions
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

@@ -3,7 +3,8 @@ import pytest
 
 from failslow.plan.links import exchanges
 from failslow.plan.placement import best_placement
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from tests.plan.simulator import Job
 
 

@@ -6,7 +6,8 @@ import pytest
 
 from failslow.measure.step import Episode, Step
 from failslow.plan.policy import Policy
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from tests.plan.simulator import OPTIONS, Job
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

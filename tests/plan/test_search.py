@@ -7,7 +7,8 @@ from benchmarks.proportional import proportional_plan
 from failslow.plan import search
 from failslow.plan.costs import Costs, Limits
 from failslow.plan.pipeline import pipeline_ms
-from failslow.topology.layout import Plan, Topology, even_split
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan, even_split
 from tests.plan.simulator import compositions, run_1f1b
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from failslow.measure.step import Episode, Step, rank_rows
 from failslow.runlog.folder import timestamp
 from failslow.runlog.rank_history import RankHistory
-from failslow.topology.layout import Plan, Topology, even_split
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan, even_split
 
 
 class MadeUpRun:

@@ -9,9 +9,9 @@ from prometheus_client import CollectorRegistry, generate_latest
 
 from failslow.config.settings import Settings
 from failslow.control.state import JobState
-from failslow.control.status import Status
 from failslow.errors import UserError
 from failslow.measure.step import Episode, Step, rank_rows
+from failslow.protocol.status import Status
 from failslow.report.metrics import STATES, Metrics, check_endpoint
 from failslow.topology.layout import Topology
 

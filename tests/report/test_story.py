@@ -7,7 +7,8 @@ from failslow.measure.step import Episode, Step, rank_rows
 from failslow.report import charts, heat, timeline
 from failslow.report.slowness import rank_slowness
 from failslow.report.story import read_story
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from tests.report.runs import MadeUpRun, eventful
 
 

@@ -9,7 +9,8 @@ from failslow.errors import UserError
 from failslow.protocol.orders import Launch, Resume
 from failslow.protocol.worker_messages import Assignment
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.remedies import describe
 from tests.stock.jobs import OWN_SCRIPT

@@ -7,7 +7,8 @@ import pytest
 from failslow.control.resume import NothingToResume, choose
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest, checksum
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 
 def fill(store, step, kind):

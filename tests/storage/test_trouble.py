@@ -14,7 +14,8 @@ from failslow.node.files import HandoverCleaner
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, Manifest
 from failslow.storage.lease import Lease
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from tests.harness import wait_until
 
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from megatron.core import dist_checkpointing, parallel_state
 from megatron.core.dist_checkpointing.mapping import ShardedObject
 
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.checkpoints import Publisher, skip_manager_process
 from megatron_patches.state.shards import capture_rng, restore_rng

@@ -15,9 +15,9 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from failslow.protocol.orders import TrainerInfo
+from failslow.protocol.capabilities import TrainerInfo
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.topology.layout import even_split
+from failslow.topology.split import even_split
 from megatron_patches.adapters.bundled import data
 from megatron_patches.adapters.bundled.checkpoint import Checkpoints
 from megatron_patches.adapters.bundled.model import build_model, build_optimizer, build_schedule

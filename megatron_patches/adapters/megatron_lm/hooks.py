@@ -15,7 +15,8 @@ from megatron.training import arguments as megatron_arguments
 from megatron.training import initialize, training
 
 from failslow.errors import UserError
-from failslow.protocol.orders import Notice, TrainerInfo
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.reports import Notice
 from failslow.protocol.worker_messages import Ready
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import get_args
 
-from failslow.protocol.orders import Remedy
+from failslow.protocol.actions import Remedy
 from failslow.protocol.worker_messages import Assignment
 
 Refusals = dict[Remedy, str]

@@ -15,9 +15,12 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.training import global_vars, training
 
 from failslow.errors import UserError
-from failslow.protocol.orders import Stop, Stopped, TrainerInfo
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.orders import Stop
+from failslow.protocol.reports import Stopped
 from failslow.protocol.worker_messages import Ready
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from megatron_patches.adapters.megatron_lm import loader_signals, release, remedies
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.balance import Balance

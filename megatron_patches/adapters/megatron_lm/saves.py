@@ -10,7 +10,7 @@ from typing import NamedTuple
 from megatron.training import async_utils, checkpointing
 
 from failslow.storage.checkpoints import TRACKER
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 from megatron_patches.adapters.megatron_lm import resharding
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.release import Call, saving_to

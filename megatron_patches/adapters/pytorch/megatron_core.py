@@ -7,9 +7,11 @@ from typing import Any, get_args
 
 import torch.distributed as dist
 
-from failslow.protocol.orders import Remedy, TrainerInfo
+from failslow.protocol.actions import Remedy
+from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.worker_messages import Ready
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 from megatron_patches.adapters.pytorch.recorder import Recorder
 from megatron_patches.runtime.import_hook import after_import
 from megatron_patches.runtime.patching import surround

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from failslow.protocol.orders import Notice, Phase
+from failslow.protocol.reports import Notice, Phase
 from failslow.protocol.worker_messages import Hello, PhaseChange, StepReport
 from megatron_patches.adapters.pytorch.loss_check import LossCheck
 from megatron_patches.profiling import gloo_probe

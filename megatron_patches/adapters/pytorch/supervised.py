@@ -9,7 +9,9 @@ import torch.distributed as dist
 
 from failslow import api
 from failslow.errors import UserError
-from failslow.protocol.orders import Remedy, Stopped, TrainerInfo
+from failslow.protocol.actions import Remedy
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.reports import Stopped
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.pytorch import megatron_core

@@ -12,7 +12,8 @@ from failslow.analyze.text import chunks_of, read_lines
 from failslow.errors import UserError
 from failslow.measure.step import Cause, Episode, Step
 from failslow.runlog.rank_history import read_rank_history
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 FORMAT = 1
 STEPS_FILE = "steps.jsonl"

@@ -10,9 +10,10 @@ import redis
 from pydantic import ValidationError
 
 from failslow.bus import keys, operator_keys
-from failslow.control.requests import Request, Result
-from failslow.control.status import Worker
-from failslow.protocol.orders import REPORTS, Order, Report
+from failslow.protocol.orders import Order
+from failslow.protocol.reports import REPORTS, Report
+from failslow.protocol.requests import Request, Result
+from failslow.protocol.status import Worker
 
 _WAIT_SECONDS = 0.25
 _BATCH = 4000

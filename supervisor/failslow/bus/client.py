@@ -14,9 +14,9 @@ import redis
 from failslow.bus import keys
 from failslow.bus.access import PASSWORD_VARIABLE, connect, find_password
 from failslow.config.settings import DEFAULT_REDIS_PORT
-from failslow.control.requests import Request, Result
 from failslow.errors import Refusal, UserError
 from failslow.measure.step import RANK_ROW
+from failslow.protocol.requests import Request, Result
 
 _POLL_SECONDS = 0.02
 _ASK_AGAIN_SECONDS = 3

@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import redis
 
 from failslow.bus import keys
-from failslow.control.requests import Request, parse_distribution, parse_restart
+from failslow.bus.key_values import parse_distribution, parse_restart
 from failslow.errors import Refusal
-from failslow.topology.layout import Plan
+from failslow.protocol.requests import Request
+from failslow.topology.split import Plan
 
 _SEEN_SECONDS = 10 * 365 * 86400
 _NO_EXPIRY = -1

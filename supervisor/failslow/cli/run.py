@@ -16,13 +16,13 @@ from failslow.config.job import Job, resolve
 from failslow.config.redaction import script_without_secrets, without_secrets
 from failslow.config.settings import Settings, TrainerSettings
 from failslow.config.sources import flag
-from failslow.control.state import bundled_info
 from failslow.node.supervisor import supervise
 from failslow.node.telemetry.sensors import visible_gpus
 from failslow.node.workers import environment
+from failslow.protocol.capabilities import bundled_info
 from failslow.protocol.orders import Launch, Resume
 from failslow.runlog.folder import describe
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 
 def _option(name: str, field: FieldInfo) -> click.Option:

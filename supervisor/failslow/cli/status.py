@@ -13,8 +13,8 @@ from rich.text import Text
 
 from failslow.bus.client import JobClient, NoJob
 from failslow.cli.job_options import talks_to_job
-from failslow.control.status import Status, progress_line
 from failslow.detect.advice import advise, describe
+from failslow.protocol.status import Status, progress_line
 
 _MAX_ROWS = 32
 _WATCH_SECONDS = 1

@@ -3,11 +3,12 @@
 import click
 
 from failslow.bus.client import JobClient
+from failslow.bus.key_values import parse_counts
 from failslow.cli.job_options import talks_to_job
-from failslow.control.requests import Request, parse_counts
 from failslow.errors import UserError
 from failslow.protocol.orders import Drill
-from failslow.topology.layout import Plan
+from failslow.protocol.requests import Request
+from failslow.topology.split import Plan
 
 _disk = click.option("--disk", is_flag=True, help="Hand the state over through a checkpoint.")
 

@@ -8,7 +8,8 @@ from functools import partial
 from failslow.config.job import Job
 from failslow.control import resume as resuming
 from failslow.control.state import ControllerState, RunState
-from failslow.protocol.orders import Notice, Resume
+from failslow.protocol.orders import Resume
+from failslow.protocol.reports import Notice
 from failslow.runlog.event_log import EventLog
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import names_in

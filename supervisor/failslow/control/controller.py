@@ -22,22 +22,22 @@ from failslow.control.losses import LossWatch
 from failslow.control.membership import NodeMembership
 from failslow.control.mitigation import Mitigation
 from failslow.control.on_success import SuccessCommand, record_the_end
+from failslow.control.pace import Pace
 from failslow.control.reconfiguration import Dispatcher
 from failslow.control.reporter import Reporter
-from failslow.control.requests import Request, Result
 from failslow.control.state import ControllerStart, JobState, StateKeeper
-from failslow.control.status import Pace
-from failslow.control.steps import FinishedStep, StepJoiner
+from failslow.control.steps import StepJoiner
 from failslow.control.watchdog import Watchdog
-from failslow.measure.step import Communicator, Step
+from failslow.measure.step import Communicator, FinishedStep, Step
 from failslow.plan.policy import AllowedActions
-from failslow.protocol.orders import Memberships, NodeStatus, Notice, Report, StepSummary, Timings
+from failslow.protocol.reports import Memberships, NodeStatus, Notice, Report, StepSummary, Timings
+from failslow.protocol.requests import Request, Result
 from failslow.report.outputs import WIND_UP_SECONDS, Outputs
 from failslow.runlog.event_log import EventLog
 from failslow.runlog.rank_history import RankHistory
 from failslow.system import signals
 from failslow.system.background import Background
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 _RETRY_SECONDS = 0.05
 _RESULT_PATIENCE_SECONDS = 2

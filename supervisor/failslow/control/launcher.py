@@ -6,10 +6,12 @@ from dataclasses import replace
 from failslow.config.job import Job
 from failslow.control import resume as resuming
 from failslow.control.checkpoint_folder import CheckpointFolder, StartingPoint
-from failslow.control.requests import Request
-from failslow.control.state import ControllerState, bundled_info
-from failslow.protocol.orders import Launch, NodeStatus, Stop
-from failslow.topology.layout import Plan
+from failslow.control.state import ControllerState
+from failslow.protocol.capabilities import bundled_info
+from failslow.protocol.orders import Launch, Stop
+from failslow.protocol.reports import NodeStatus
+from failslow.protocol.requests import Request
+from failslow.topology.split import Plan
 
 
 class CannotLaunch(Exception):

@@ -15,9 +15,10 @@ from failslow.control.recovery import Recovery
 from failslow.control.state import ControllerState, Divergence, Ending, JobState
 from failslow.control.watchdog import Watchdog
 from failslow.measure.step import Communicator, Step
-from failslow.protocol.orders import Failure, NodeStatus, Resume, Stop, Stopped, Workers
+from failslow.protocol.orders import Resume, Stop
+from failslow.protocol.reports import Failure, NodeStatus, Stopped, Workers
 from failslow.runlog.event_log import EventLog
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 _DIAGNOSIS_SECONDS = 10
 # A network file system may take a moment to show the token to other nodes.

@@ -6,10 +6,10 @@ from failslow.config.job import Job
 from failslow.control.membership import NodeMembership
 from failslow.control.recovery import divergence_advice
 from failslow.control.state import ControllerState, Divergence
-from failslow.control.steps import FinishedStep
 from failslow.detect.finding import name_ranks
 from failslow.detect.loss import SpikeWatch
-from failslow.protocol.orders import Notice
+from failslow.measure.step import FinishedStep
+from failslow.protocol.reports import Notice
 from failslow.runlog.event_log import EventLog
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from failslow.config.job import Job
 from failslow.config.redaction import argument_differences
-from failslow.protocol.orders import HEARTBEAT_SECONDS, NodeStatus
+from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus
 
 _FORGET_SECONDS = 600
 _MAX_ARGUMENTS_NAMED = 10

@@ -6,7 +6,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from failslow.config.job import Job
-from failslow.control.requests import Request
 from failslow.control.state import ControllerState, JobState
 from failslow.control.timing_windows import TimingWindows
 from failslow.detect.advice import advise, describe
@@ -15,9 +14,11 @@ from failslow.detect.finding import name_ranks
 from failslow.detect.hardware import judge, preflight_test
 from failslow.measure.step import Episode, HardwareResult, HardwareTest, Step
 from failslow.plan.policy import AllowedActions, Decision, Policy
-from failslow.protocol.orders import Timings
+from failslow.protocol.reports import Timings
+from failslow.protocol.requests import Request
 from failslow.runlog.event_log import EventLog
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 # A test whose result has not come by then was lost with a message.
 _MAX_STEPS_FOR_A_TEST = 100

@@ -6,7 +6,8 @@ from failslow.control.state import ControllerState, Divergence
 from failslow.measure.step import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks
-from failslow.protocol.orders import Failure, Stop, Stopped, Workers
+from failslow.protocol.orders import Stop
+from failslow.protocol.reports import Failure, Stopped, Workers
 from failslow.topology.layout import Topology
 
 Nodes = Sequence[Workers | None]

@@ -4,15 +4,17 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from failslow.config.job import Job
-from failslow.control import requests
+from failslow.control import request_checks
 from failslow.control.lifecycle import Lifecycle
 from failslow.control.membership import NodeMembership
-from failslow.control.requests import Request
 from failslow.control.state import ControllerState, Ending, JobState
 from failslow.errors import Refusal
-from failslow.protocol.orders import Drill, NodeStatus, Stop
+from failslow.protocol.orders import Drill, Stop
+from failslow.protocol.reports import NodeStatus
+from failslow.protocol.requests import Request
 from failslow.runlog.event_log import EventLog
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 REQUEUE_EXIT_CODE = 75
 _LONGEST_QUEUE = 64
@@ -80,7 +82,7 @@ class Dispatcher:
                 raise Refusal(f"{_LONGEST_QUEUE} requests are already waiting. Try again later")
             else:
                 if state.trainer_info:
-                    requests.check(request, state.plan, state.trainer_info)
+                    request_checks.check(request, state.plan, state.trainer_info)
                 state.queue.append(request)
         except Refusal as refusal:
             self.refuse(request, str(refusal))
@@ -149,7 +151,7 @@ class Dispatcher:
             return self._answer(request, None, False)
         if not state.trainer_info:
             raise Refusal("This script is not known to save and resume, so it is left alone")
-        requests.check(request, state.plan, state.trainer_info)
+        request_checks.check(request, state.plan, state.trainer_info)
         if request.source == "planner" and state.operator_pinned:
             raise Refusal("An operator's plan holds until `failslow release`")
         target = request.applied_to(state.plan)

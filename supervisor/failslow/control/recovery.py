@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from failslow.config.job import DEFAULT_MAX_RESTARTS, Job
 from failslow.control.state import ControllerState, Divergence
-from failslow.protocol.orders import Failure, Stopped
+from failslow.protocol.reports import Failure, Stopped
 
 _LONGEST_BACK_OFF_SECONDS = 60
 # PyTorch's loader wraps the error, so only its words tell.

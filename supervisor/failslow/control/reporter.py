@@ -10,9 +10,10 @@ from failslow.config.job import Job
 from failslow.console import Console
 from failslow.control.membership import NodeMembership
 from failslow.control.mitigation import Mitigation
+from failslow.control.pace import Pace
 from failslow.control.state import ControllerState, JobState
-from failslow.control.status import Pace, Status, Worker, progress_line
-from failslow.control.steps import MAX_COUNT
+from failslow.measure.step import MAX_COUNT
+from failslow.protocol.status import Status, Worker, progress_line
 
 log = structlog.get_logger()
 

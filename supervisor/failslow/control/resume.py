@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from failslow.config.job import Job
-from failslow.protocol.orders import NodeStatus, Resume
+from failslow.protocol.orders import Resume
+from failslow.protocol.reports import NodeStatus
 from failslow.runlog.event_log import EventLog
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore
 

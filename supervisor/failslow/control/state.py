@@ -9,11 +9,12 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from failslow.config.job import Job
-from failslow.control.requests import Request
-from failslow.protocol.orders import Drill, Order, Resume, TrainerInfo
+from failslow.protocol.capabilities import TrainerInfo, bundled_info
+from failslow.protocol.orders import Drill, Order, Resume
+from failslow.protocol.requests import Request
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import patiently, write_atomically
-from failslow.topology.layout import Plan, even_split
+from failslow.topology.split import Plan
 
 _MAX_FALLBACKS = 4
 _RECORD = "record.json"
@@ -173,23 +174,6 @@ class ControllerState(BaseModel):
     def direct(self, **changes: object) -> None:
         old = self.order.directives
         self.instruct(directives=old.model_copy(update={"serial": old.serial + 1, **changes}))
-
-
-def bundled_info(job: Job) -> TrainerInfo | None:
-    """The bundled trainer is known before it runs."""
-    if not (trainer := job.trainer):
-        return None
-    micro_batches = trainer.global_batch_size // trainer.micro_batch_size
-    return TrainerInfo(
-        topology=job.topology,
-        plan=Plan(
-            even_split(trainer.layers, job.topology.pp), even_split(micro_batches, job.topology.dp)
-        ),
-        total_steps=trainer.iter,
-        global_batch_size=trainer.global_batch_size,
-        micro_batch_size=trainer.micro_batch_size,
-        resumes=True,
-    )
 
 
 def plan_to_resume(saved: Plan, trainer_info: TrainerInfo | None) -> Plan:

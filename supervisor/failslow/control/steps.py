@@ -2,43 +2,24 @@
 
 import dataclasses
 import statistics
-from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.measure.step import RANK_ROW, TRAFFIC_ROW, Step
+from failslow.measure.step import RANK_ROW, TRAFFIC_ROW, FinishedStep, Step, mean_loss
 from failslow.measure.step_collector import StepCollector
 from failslow.probe.communicators import CommunicatorTable
 from failslow.probe.monitor import Membership
-from failslow.protocol.orders import Directives, Memberships, StepSummary, TrainerInfo
-from failslow.topology.layout import Plan, Topology
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.orders import Directives
+from failslow.protocol.reports import Memberships, StepSummary
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 # How far a late node may fall behind before steps go on without it.
 _MAX_WAITING_SUMMARIES = 20_000
 _MAX_WAITING_STEPS = 500
 # Longer than a node waits for its own ranks.
 _PATIENCE_SECONDS = 5
-MAX_COUNT = 10**12
-"""Of steps or tokens. A greater number is a worker's mistake."""
-
-
-def mean_loss(losses: Iterable[float | None]) -> float | None:
-    """Not finite if any is not. `statistics.fmean` raises on inf with -inf, and on overflow."""
-    known = [loss for loss in losses if loss is not None]
-    return sum(loss / len(known) for loss in known) if known else None
-
-
-@dataclass(frozen=True)
-class FinishedStep:
-    measured: Step
-    loss: float | None
-    tokens: int | None
-    ended_at: float
-    whole: bool
-    """Every node reported it."""
-    not_finite: tuple[int, ...] = ()
-    """The ranks whose loss is not."""
 
 
 class StepJoiner:

@@ -14,9 +14,9 @@ from failslow.control.timing_windows import STEPS_TIMED_AFTER_A_HANG
 from failslow.measure.step import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks
-from failslow.protocol.orders import Failure, NodeStatus, Workers
+from failslow.protocol.reports import Failure, NodeStatus, Workers
 from failslow.runlog.event_log import EventLog
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 _WAITING_NOTICE_SECONDS = 15
 _WRITING_STATE = ("save", "handover")

@@ -7,7 +7,7 @@ import numpy as np
 
 from failslow.measure.stats import slots_of
 from failslow.measure.step import Clock, Communicator, Step
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 _KINDS = {"tp": 1, "pp": 2, "dp": 3, "other": 4}
 _PAIR = 5

@@ -11,7 +11,8 @@ from failslow.detect.hardware import Verdict
 from failslow.detect.lateness import LatenessWatch
 from failslow.measure.stats import ranks_by_slot
 from failslow.measure.step import Clock, HardwareResult, Step, arrived_late, sampled_ms
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 
 class Sampler:

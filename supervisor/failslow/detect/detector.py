@@ -14,7 +14,8 @@ from failslow.detect.sampling import SamplingCost, SamplingWindows
 from failslow.detect.steptime import Slowdown, StepTimeWatch
 from failslow.detect.survey import LinkSurvey
 from failslow.measure.step import Clock, Episode, HardwareResult, HardwareTest, Step
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 REMEMBERED_PLANS = 8
 # Steps for which a slowdown may wait for its cause before it is reported as unknown.

@@ -22,7 +22,8 @@ from failslow.measure.stats import (
     slots_of,
 )
 from failslow.measure.step import Step
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 WINDOWS = (5, 10, 30)
 SHORTEST, LONGEST = WINDOWS[0], WINDOWS[-1]

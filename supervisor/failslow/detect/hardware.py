@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from failslow.detect.finding import MAX_NAMED
 from failslow.measure.step import HardwareResult, HardwareTest
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 Pair = tuple[int, int]
 Key = TypeVar("Key")

@@ -8,7 +8,8 @@ import numpy as np
 from failslow.detect.finding import Finding
 from failslow.measure.stats import places_of, share_of
 from failslow.measure.step import Step
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 WINDOW = 12
 # The longest stage over the mean stage, and the slowest replica over the mean replica.

@@ -7,7 +7,7 @@ from failslow.detect.hardware import LONGEST_QUEUE_MS, Pair, Verdict, ring_pairs
 from failslow.detect.transfers import SlowChannel, TransferWatch
 from failslow.measure.stats import ranks_by_slot
 from failslow.measure.step import HardwareResult, Step
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 # Without tests, a link that the job has stopped using is given up on after this many steps.
 UNSEEN_STEPS = 200

@@ -9,7 +9,8 @@ import numpy as np
 from failslow.detect.hardware import Pair, node_of, ring_pairs
 from failslow.detect.steptime import Slowdown
 from failslow.measure.step import Communicator, HardwareResult, Step
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 # Each peer costs a round of the test, and NCCL's buffers for a connection.
 MAX_PEERS = 10

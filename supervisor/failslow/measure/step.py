@@ -4,14 +4,14 @@ The agent, the controller, `detect`, `plan` and the log readers all speak in the
 data are numpy record arrays so that ten thousand ranks cost one pass. NaN means not measured.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Literal
 
 import numpy as np
 
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 RANK_ROW = np.dtype(
     [
@@ -159,3 +159,25 @@ class HardwareResult:
     transfer_bytes: int
     copy_ms: Mapping[int, float] = field(default_factory=dict)
     """Copies within each rank's own memory."""
+
+
+MAX_COUNT = 10**12
+"""Of steps or tokens. A greater number is a worker's mistake."""
+
+
+def mean_loss(losses: Iterable[float | None]) -> float | None:
+    """Not finite if any is not. `statistics.fmean` raises on inf with -inf, and on overflow."""
+    known = [loss for loss in losses if loss is not None]
+    return sum(loss / len(known) for loss in known) if known else None
+
+
+@dataclass(frozen=True)
+class FinishedStep:
+    measured: Step
+    loss: float | None
+    tokens: int | None
+    ended_at: float
+    whole: bool
+    """Every node reported it."""
+    not_finite: tuple[int, ...] = ()
+    """The ranks whose loss is not."""

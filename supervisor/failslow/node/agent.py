@@ -23,7 +23,8 @@ from failslow.node.workers.environment import is_preloaded
 from failslow.node.workers.failures import signal_name
 from failslow.node.workers.standby_pool import StandbyPool
 from failslow.node.workers.worker_group import Site, WorkerGroup
-from failslow.protocol.orders import HEARTBEAT_SECONDS, Directives, NodeStatus, Order, Stop, Workers
+from failslow.protocol.orders import Directives, Order, Stop
+from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus, Workers
 from failslow.protocol.worker_messages import Assignment, Command
 from failslow.runlog import folder as log_folders
 from failslow.runlog.writer import BackgroundWriter

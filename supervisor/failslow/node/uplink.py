@@ -12,11 +12,11 @@ from pydantic import ValidationError
 from failslow.bus import keys
 from failslow.bus.access import connect, find_password
 from failslow.node.network import route_to
-from failslow.protocol.orders import (
+from failslow.protocol.orders import Order
+from failslow.protocol.reports import (
     HEARTBEAT_SECONDS,
     Memberships,
     NodeStatus,
-    Order,
     Report,
     StepSummary,
 )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 Action = Literal["wait", "rebalance", "repartition", "reassign", "replace", "requeue"]
 

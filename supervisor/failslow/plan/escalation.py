@@ -9,7 +9,7 @@ from failslow.plan.decision import Action, AllowedActions, Decision, permitted, 
 from failslow.plan.faults import Fault
 from failslow.plan.remedies import Remedies
 from failslow.plan.wording import duration, outlook
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 MIN_GAIN_FOR_NODES = {"replace": 0.05, "requeue": 0.1}
 # A remedy and one refinement are paid for by the episode's loss. Later moves must earn their own.

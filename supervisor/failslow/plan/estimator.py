@@ -12,7 +12,8 @@ from failslow.plan.memory import Memory
 from failslow.plan.model import Model, completed, slots_of
 from failslow.plan.speed_drift import SpeedDrift
 from failslow.plan.track import Level, Track
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 TINY_MS = 1e-6
 

@@ -7,7 +7,8 @@ from statistics import median
 
 from failslow.measure.step import Episode, Step
 from failslow.plan.wording import listed
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import numpy as np
 
 from failslow.plan.costs import Limits
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 # The rest is left for fragmentation.
 USABLE_SHARE_OF_FREE = 0.9

@@ -7,7 +7,8 @@ import numpy as np
 
 from failslow.plan.costs import Costs
 from failslow.plan.links import LinkCosts
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 
 def slots_of(plan: Plan, topology: Topology) -> np.ndarray:

@@ -9,7 +9,8 @@ import numpy as np
 
 from failslow.plan.links import Pair
 from failslow.plan.model import slots_of
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 MAX_SWAPS = 8
 MAX_PARTNERS = 48

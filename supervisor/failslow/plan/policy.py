@@ -15,7 +15,8 @@ from failslow.plan.remedies import MIN_GAIN, Remedies
 from failslow.plan.track import WINDOW
 from failslow.plan.trial import Trial
 from failslow.plan.wording import duration, outlook
-from failslow.topology.layout import Plan, Topology, even_split
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan, even_split
 
 __all__ = ["AllowedActions", "Decision", "Policy"]
 

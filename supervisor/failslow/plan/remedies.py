@@ -10,7 +10,7 @@ from failslow.plan.links import exchanges
 from failslow.plan.model import Model, completed, slots_of
 from failslow.plan.placement import best_placement
 from failslow.plan.search import best_micro_batches, best_plan
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 MIN_GAIN = 0.015
 MIN_GAIN_OVER_HEALTHY_PLAN = 0.04

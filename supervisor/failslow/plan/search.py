@@ -12,7 +12,7 @@ import numpy as np
 
 from failslow.plan.costs import Costs, Limits
 from failslow.plan.pipeline import STEADY_AFTER
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 # In stage passes (splits × stages × replicas × micro-batches), so that no clock is needed.
 ENUMERATION_BUDGET = 2_000_000

@@ -6,7 +6,7 @@ from math import hypot
 from failslow.plan.decision import Decision, action_between
 from failslow.plan.model import Model
 from failslow.plan.wording import change, duration
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 MIN_SAMPLES, MAX_SAMPLES = 4, 16
 

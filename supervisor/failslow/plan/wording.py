@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from failslow.plan.decision import Decision
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 LONGEST_LIST = 16
 

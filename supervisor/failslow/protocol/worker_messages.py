@@ -6,18 +6,10 @@ from typing import Annotated, Literal
 from pydantic import Field, TypeAdapter
 
 from failslow.config.job import Job
-from failslow.protocol.orders import (
-    Directives,
-    Diverged,
-    Launch,
-    Message,
-    Notice,
-    Phase,
-    Stop,
-    Stopped,
-    Timings,
-    TrainerInfo,
-)
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.message import Message
+from failslow.protocol.orders import Directives, Launch, Stop
+from failslow.protocol.reports import Diverged, Notice, Phase, Stopped, Timings
 
 ASSIGNMENT_VARIABLE = "FAILSLOW_ASSIGNMENT"
 STACK_SIGNAL = 40

@@ -14,7 +14,8 @@ from failslow.config.settings import Settings
 from failslow.errors import UserError
 from failslow.measure.step import Cause, Episode, Step
 from failslow.report.slowness import rank_slowness
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 MAX_NAMED_RANKS = 32
 MAX_STAGES = 128

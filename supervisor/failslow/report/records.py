@@ -11,7 +11,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BaseModel, Field
 
 from failslow.analyze.text import chunks_of, read_lines
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 # Of each kind of event, this many of the first and as many of the last are kept.
 _KEPT_EVENTS = 1000

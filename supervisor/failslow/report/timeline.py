@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from failslow.analyze.sources import Reading
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 MAX_ROWS = 1 << 17
 _FIRSTS = ("stretch", "generation", "position", "step")

@@ -9,11 +9,11 @@ from typing import Any
 
 import structlog
 
-from failslow.control.steps import FinishedStep
+from failslow.measure.step import FinishedStep
 from failslow.runlog.folder import amend, timestamp
 from failslow.runlog.writer import BackgroundWriter
 from failslow.system.background import Background
-from failslow.topology.layout import Plan
+from failslow.topology.split import Plan
 
 log = structlog.get_logger()
 

@@ -17,7 +17,8 @@ from pydantic import BaseModel, ValidationError
 
 from failslow.errors import UserError
 from failslow.storage.files import names_in, patiently, sync, write_atomically
-from failslow.topology.layout import Plan, Topology
+from failslow.topology.layout import Topology
+from failslow.topology.split import Plan
 
 FORMAT = 1
 MANIFEST = "failslow.json"

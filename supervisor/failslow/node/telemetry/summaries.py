@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from failslow.control.steps import MAX_COUNT, mean_loss
-from failslow.measure.step import RANK_ROW, rank_rows
+from failslow.measure.step import MAX_COUNT, RANK_ROW, mean_loss, rank_rows
 from failslow.measure.step_collector import StepCollector
 from failslow.node.telemetry.sensors import Sensors
 from failslow.probe.monitor import CallMonitor
-from failslow.protocol.orders import Memberships, Notice, Report, StepSummary
+from failslow.protocol.reports import Memberships, Notice, Report, StepSummary
 from failslow.protocol.worker_messages import StepReport
 
 _MAX_OPEN_STEPS = 64

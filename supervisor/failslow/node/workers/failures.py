@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 from failslow.protocol.exit_codes import MEGATRON_EXIT_CODES
-from failslow.protocol.orders import Failure
+from failslow.protocol.reports import Failure
 from failslow.protocol.worker_messages import Crash
 
 # What Gloo, NCCL and the store say when it is a peer that died.

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pydantic import ValidationError
 
 from failslow.node.loop import Loop
-from failslow.protocol.orders import Diverged, Phase, Stopped
+from failslow.protocol.reports import Diverged, Phase, Stopped
 from failslow.protocol.worker_messages import (
     WORKER_REPORTS,
     Command,

@@ -21,7 +21,7 @@ from failslow.node.workers.failures import describe_exit
 from failslow.node.workers.output import OutputPipe
 from failslow.node.workers.standby_pool import StandbyPool
 from failslow.node.workers.worker_connection import WorkerConnection, is_own_user
-from failslow.protocol.orders import (
+from failslow.protocol.reports import (
     Diagnosis,
     Failure,
     Notice,

@@ -1,17 +1,10 @@
 """How the job stands, as `failslow status` and the progress line show it."""
 
-import collections
 import datetime
-import statistics
 
-import numpy as np
-
-from failslow.control.steps import FinishedStep
-from failslow.measure.step import RANK_ROW, Episode
-from failslow.protocol.orders import Message
+from failslow.measure.step import Episode
+from failslow.protocol.message import Message
 from failslow.topology.layout import Topology
-
-_RECENT_STEPS = 20
 
 
 class Worker(Message):
@@ -45,38 +38,6 @@ class Status(Message):
     log_folder: str
     loss_finite: bool = True
     """JSON has no NaN, so `loss` alone cannot tell."""
-
-
-class Pace:
-    """The run's recent speed, and how long it paused when a plan last changed."""
-
-    def __init__(self) -> None:
-        self._recent: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
-        self.latest: FinishedStep | None = None
-        self.quickest_ms: float | None = None
-        self.pause_ms = 0.0
-        self.ranks: np.ndarray | None = None
-        """Each rank's latest measurements. On a GPU, most steps bring no new times."""
-
-    def add(self, step: FinishedStep) -> None:
-        self.pause_ms = 0.0
-        if self.latest and self.latest.measured.generation != step.measured.generation:
-            gap_ms = (step.ended_at - self.latest.ended_at) * 1000
-            self.pause_ms = max(0, gap_ms - (self.step_ms or 0))
-        self.latest, time_ms = step, step.measured.time_ms
-        self.quickest_ms = min(time_ms, self.quickest_ms or time_ms)
-        if (rows := step.measured.ranks) is not None:
-            rows = rows.copy()
-            if self.ranks is not None and np.array_equal(rows["rank"], self.ranks["rank"]):
-                for name in RANK_ROW.names or ():
-                    np.copyto(rows[name], self.ranks[name], where=np.isnan(rows[name]))
-            self.ranks = rows
-        if step.measured.routine:
-            self._recent.append(time_ms)
-
-    @property
-    def step_ms(self) -> float | None:
-        return statistics.median(self._recent) if self._recent else None
 
 
 def progress_line(status: Status, bar_width: int = 0) -> str:

@@ -1,0 +1,172 @@
+"""What agents tell the controller. A status says how a node stands, and never what has changed."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter
+
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.message import Message
+
+HEARTBEAT_SECONDS = 1.0
+Phase = Literal["startup", "step", "evaluation", "save", "handover", "test"]
+
+
+class Stopped(Message):
+    kind: Literal["stopped"] = "stopped"
+    step: int = 0
+    state: Literal["nothing", "memory", "disk"] = "nothing"
+    finished: bool = False
+    problem: str = ""
+    """Why the state is not where it was asked to be."""
+    own_reason: str = ""
+    """Why the trainer ended the job before its last step, though nobody had asked it to."""
+
+
+class Diverged(Message):
+    """A rank holds still, as its step or its state is not finite."""
+
+    kind: Literal["diverged"] = "diverged"
+    rank: int
+    step: int
+    reason: str
+    local: bool = False
+    """It arose in this rank's replica, and did not just come in with a sum over all."""
+
+
+class Failure(Message):
+    rank: int | None
+    """None for a launcher or a preloading process."""
+    time: float
+    summary: str
+    cause: Literal["signal", "error", "memory", "input", "state", "storage", "echo"] = "error"
+    """`input` will fail again; `state` is damaged; `storage` could not be read, which proves no
+    damage; `echo` follows a peer's failure."""
+    log: str = ""
+    lines: tuple[str, ...] = ()
+
+
+class WorkerInfo(Message):
+    rank: int
+    pid: int
+    layers: tuple[int, ...] = ()
+    """The layers that its model really holds, from 0."""
+
+
+class Diagnosis(Message):
+    frozen: tuple[int, ...]
+    """Ranks whose process has been stopped by a signal."""
+    positions: tuple[tuple[int, ...], ...]
+
+
+class Workers(Message):
+    """One generation on one node."""
+
+    generation: int = 0
+    alive: bool = False
+    """False once the workers and all their descendants are gone."""
+    ranks: tuple[WorkerInfo, ...] = ()
+    trainer_info: TrainerInfo | None = None
+    phase: Phase = "startup"
+    activity: int = 0
+    """Grows with every sign of progress."""
+    suspended: bool = False
+    """A worker has been stopped by a signal."""
+    state_bytes: int = 0
+    stopped: Stopped | None = None
+    """What all of this node's ranks have said."""
+    secured: Stopped | None = None
+    """What any has said of state that the ranks put away together."""
+    handed_over: int | None = None
+    """The step whose state all of this node's ranks have written to memory."""
+    diverged: tuple[Diverged, ...] = ()
+    exited: tuple[Failure, ...] = ()
+    """A script's ranks that exited with status 0, which is a failure only if a peer needs them."""
+    positions: tuple[tuple[int, ...], ...] | None = None
+    """The calls that such a script's ranks have made, while they make no more."""
+    failures: tuple[Failure, ...] = ()
+    diagnosis: Diagnosis | None = None
+
+
+class NodeStatus(Message):
+    kind: Literal["status"] = "status"
+    agent: str
+    node: int | None
+    """The node rank that it was started with; None for a spare."""
+    host: str
+    address: str
+    master_seen_as: str
+    fingerprint: dict[str, str] | None = None
+    """Sent until the agent is a member."""
+    arguments: tuple[str, ...] | None = None
+    """The script's, with secrets hashed. Sent as long as the fingerprint."""
+    order_seen: int = 0
+    warm: bool = False
+    """New workers could start at once."""
+    cannot_warm: str = ""
+    free_port: int = 0
+    shares_checkpoints: bool = False
+    shm_room: int = 0
+    memory_room: int = 0
+    handover: int = 0
+    """The generation whose state it holds in memory."""
+    freeing: bool = False
+    """Earlier state is still being deleted from memory."""
+    signal: int = 0
+    leaving: bool = False
+    workers: Workers = Workers()
+
+
+class StepSummary(Message):
+    """One node's share of one step."""
+
+    kind: Literal["step"] = "step"
+    node: int
+    generation: int
+    step: int
+    time_ms: float
+    ended_at: float
+    routine: bool = True
+    loss: float | None = None
+    not_finite: tuple[int, ...] = ()
+    """The ranks whose loss is not."""
+    batch_size: int | None = None
+    tokens: int | None = None
+    applied: int = 0
+    """The serial of the directives that the step ran under."""
+    ranks: bytes = b""
+    traffic: bytes = b""
+
+
+class Memberships(Message):
+    kind: Literal["memberships"] = "memberships"
+    generation: int
+    rows: tuple[tuple[int, ...], ...]
+
+
+class Timings(Message):
+    """One rank's part of a hardware test."""
+
+    kind: Literal["timings"] = "timings"
+    test_id: int
+    rank: int
+    matmul_ms: float | None
+    transfers: tuple[tuple[int, int, float], ...]
+    transfer_bytes: int
+    copy_ms: float | None = None
+    """A copy within the device's memory."""
+    skipped: str = ""
+    """Why part of the test was left out."""
+
+
+class Notice(Message):
+    """Something for the job's event log."""
+
+    kind: Literal["notice"] = "notice"
+    event: str
+    message: str
+    warning: bool = False
+    fields: dict[str, int | float | str | tuple[int, ...]] = Field(default_factory=dict)
+
+
+Report = NodeStatus | StepSummary | Memberships | Timings | Notice
+REPORTS: TypeAdapter[Report] = TypeAdapter(Annotated[Report, Field(discriminator="kind")])

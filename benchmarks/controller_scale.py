@@ -18,9 +18,9 @@ from failslow.bus import keys
 from failslow.bus.access import connect
 from failslow.bus.server import RedisServer, find_redis
 from failslow.config.job import resolve
-from failslow.control.state import ControllerStart, begin_record
+from failslow.control.state_file import ControllerStart, begin_state
 from failslow.measure.step import TRAFFIC_ROW, Clock, rank_rows
-from failslow.protocol.capabilities import bundled_info
+from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Order
 from failslow.protocol.reports import Memberships, NodeStatus, StepSummary, WorkerInfo, Workers
 from failslow.protocol.status import Status
@@ -73,7 +73,7 @@ class Cluster:
                 generation=order.launch.generation,
                 alive=True,
                 ranks=infos,
-                trainer_info=bundled_info(self._job),
+                trainer_info=expected_trainer(self._job),
                 phase="step",
                 activity=step,
             )
@@ -160,12 +160,12 @@ def main():
         start = ControllerStart(
             job=job, agent="agent0", run_name="0", log_folder=folder, memory_folder=folder, **where
         )
-        begin_record(start)
+        begin_state(start)
         (folder / "start.json").write_text(start.model_dump_json())
         (folder / "redis.conf").write_text(server.configuration())
         commands = (
             [server.program, folder / "redis.conf"],
-            [sys.executable, "-m", "failslow.control.controller", folder / "start.json"],
+            [sys.executable, "-m", "failslow.control.controller_process", folder / "start.json"],
         )
         processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
         try:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from typing import NoReturn
 
+from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.orders import Directives, Stop
 from failslow.protocol.reports import Diverged, Notice, Phase, Stopped
@@ -112,9 +113,9 @@ class Session:
             self.channel.send(PhaseChange(phase="step"))
             self._start_clock()
 
-    def notice(self, event: str, message: str, warning: bool = False, **fields: float) -> None:
+    def notice(self, event: events.Event, warning: bool = False) -> None:
         """Add to the job's event log, and show it to the operator."""
-        self.channel.send(Notice(event=event, message=message, warning=warning, fields={**fields}))
+        self.channel.send(Notice.of(event, warning))
 
     def note_save(self, failed: bool, seconds: float) -> None:
         """A save that failed is soon due again, unless trying takes long."""
@@ -137,7 +138,7 @@ class Session:
         self._recast()
         if self.channel.rank == 0:
             message = f"Step {step} could not be saved: {problem}"
-            self.notice("stop_declined", message, warning=True, step=step)
+            self.notice(events.StopDeclined(message, step=step))
 
     def report_stopped(self, stopped: Stopped) -> None:
         """Tell the agent that this rank's state is where `stopped` says, and wait for the rest."""

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from failslow.protocol import events
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, FileSum, Manifest, checksum
 from failslow.storage.files import patiently, sync, write_atomically
 from failslow.topology.split import Plan
@@ -63,7 +64,9 @@ class Publisher:
 
     def verify(self, step: int) -> Manifest:
         def warn(error: OSError) -> None:
-            self._session.notice("storage_failed", f"Waiting for the checkpoint folder: {error}")
+            self._session.notice(
+                events.StorageFailed(f"Waiting for the checkpoint folder: {error}")
+            )
 
         try:
             manifest = patiently(lambda: self._verify_own_share(step), warn)
@@ -167,10 +170,10 @@ class Publisher:
                 f"The checkpoint of step {step} could not be saved: {problem}. Training goes on, "
                 "and it is tried again"
             )
-            self._session.notice("checkpoint_failed", message, warning=True, step=step)
+            self._session.notice(events.CheckpointFailed(message, step=step))
         elif dist.get_rank() == 0:
             self._session.notice(
-                "checkpoint_saved", f"Saved step {step}", step=step, seconds=seconds
+                events.CheckpointSaved(f"Saved step {step}", step=step, seconds=seconds)
             )
         self._session.note_save(bool(problem), seconds)
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from failslow.protocol import events
 from failslow.protocol.orders import Stop
 from failslow.protocol.reports import Stopped
 from megatron_patches.runtime.session import Session
@@ -59,7 +60,7 @@ def insist_on_saving(session: Session, save: Callable[[], str | None], step: int
     while (problem := save()) and session.assignment.socket:
         if not attempts and session.channel.rank == 0:
             message = f"Step {step} is the last. The workers hold it until it can be saved"
-            session.notice("last_save_pending", message, warning=True, step=step)
+            session.notice(events.LastSavePending(message, step=step))
         with session.phase("save"):
             time.sleep(_LAST_SAVE_RETRY_SECONDS[min(attempts, len(_LAST_SAVE_RETRY_SECONDS) - 1)])
         attempts += 1

@@ -7,8 +7,7 @@ from failslow.config.job import resolve
 from failslow.config.settings import Settings
 from failslow.control.deadlines import UNSEEN_SECONDS, Deadlines
 from failslow.control.membership import NodeMembership
-from failslow.control.reconfiguration import memory_shortage
-from failslow.control.request_checks import check
+from failslow.control.preparation import check, memory_shortage
 from failslow.control.steps import StepJoiner
 from failslow.errors import Refusal
 from failslow.measure.step import rank_rows

@@ -6,7 +6,8 @@ import pytest
 
 from failslow.config.job import resolve
 from failslow.control.mitigation import Mitigation
-from failslow.control.state import ControllerState, JobState
+from failslow.control.state import ControllerState
+from failslow.control.transitions import JobState
 from failslow.measure.step import Clock
 from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.orders import Order

@@ -19,12 +19,13 @@ from failslow.control.membership import NodeMembership
 from failslow.control.mitigation import Mitigation
 from failslow.control.pace import Pace
 from failslow.control.reporter import Reporter
-from failslow.control.state import ControllerState, JobState
+from failslow.control.state import ControllerState
 from failslow.control.steps import StepJoiner
+from failslow.control.transitions import JobState
 from failslow.measure.step import RANK_ROW
 from failslow.node.telemetry.sensors import Sensors
 from failslow.node.telemetry.summaries import Telemetry
-from failslow.protocol.capabilities import bundled_info
+from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Order
 from failslow.protocol.reports import REPORTS, NodeStatus, StepSummary, WorkerInfo, Workers
 from failslow.protocol.worker_messages import StepReport
@@ -43,7 +44,7 @@ class Pipeline:
 
     def __init__(self, folder, client, **trainer_info):
         self._client, self.folder, self.losses = client, folder, []
-        trainer_info = bundled_info(JOB).model_copy(update=trainer_info)
+        trainer_info = expected_trainer(JOB).model_copy(update=trainer_info)
         self.state = state = ControllerState(
             order=Order(),
             plan=trainer_info.plan,

@@ -8,7 +8,7 @@ from failslow.config.job import resolve
 from failslow.control.membership import NodeMembership
 from failslow.control.state import ControllerState
 from failslow.control.watchdog import Watchdog
-from failslow.protocol.capabilities import bundled_info
+from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Launch, Order, Resume
 from failslow.protocol.reports import Diagnosis, NodeStatus, Workers
 
@@ -20,7 +20,7 @@ class Job:
 
     def __init__(self, script=(), shared=True, **flags):
         job = resolve(flags, {}, None, script, lambda _: 0)
-        trainer_info = bundled_info(resolve({}, {}, None, (), lambda _: 0))
+        trainer_info = expected_trainer(resolve({}, {}, None, (), lambda _: 0))
         launch = Launch(
             generation=1,
             plan=trainer_info.plan,

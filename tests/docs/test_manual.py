@@ -9,7 +9,7 @@ import click
 
 from failslow.bus import keys
 from failslow.cli import main, run
-from failslow.control.state import JobState
+from failslow.control.transitions import JobState
 from scripts.flag_tables import tables
 
 ROOT = Path(__file__).parents[2]

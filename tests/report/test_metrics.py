@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import CollectorRegistry, generate_latest
 
 from failslow.config.settings import Settings
-from failslow.control.state import JobState
+from failslow.control.transitions import JobState
 from failslow.errors import UserError
 from failslow.measure.step import Episode, Step, rank_rows
 from failslow.protocol.status import Status

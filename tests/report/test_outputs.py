@@ -79,7 +79,7 @@ def test_a_real_job_that_fails_is_shown_everywhere(supervisor, tmp_path):
         env=OFFLINE | homes,
     )
     job.wait_running(step=3)
-    controller = job.descendant("failslow.control.controller")
+    controller = job.descendant("failslow.control.controller_process")
     listening = [c.laddr for c in controller.net_connections() if c.status == "LISTEN"]
     assert listening == [("127.0.0.1", port)]
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))

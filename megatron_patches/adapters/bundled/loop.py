@@ -15,7 +15,8 @@ import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 
-from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol import events
+from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.topology.split import even_split
 from megatron_patches.adapters.bundled import data
@@ -83,7 +84,7 @@ class Trainer:
             total_steps=settings.iter,
             global_batch_size=settings.global_batch_size,
             micro_batch_size=settings.micro_batch_size,
-            resumes=True,
+            capabilities=expected_capabilities(session.assignment.job),
         )
         session.ready(trainer_info, layers_held([self._model]), self._state_bytes)
         while True:
@@ -190,7 +191,7 @@ class Trainer:
                 flush=True,
             )
             message = f"Validation loss at step {self._step}: {loss:.4f}"
-            self._session.notice("validation", message, step=self._step, loss=loss)
+            self._session.notice(events.Validation(message, step=self._step, loss=loss))
 
     def _run_batch(self, dataset: Any, first: int, shares: Sequence[int]) -> list[torch.Tensor]:
         """Run this replica's share of a global batch. The last stage gets (loss, tokens) sums."""

@@ -15,12 +15,13 @@ from megatron.training import arguments as megatron_arguments
 from megatron.training import initialize, training
 
 from failslow.errors import UserError
-from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol import events
+from failslow.protocol.actions import REFUSABLE
+from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.reports import Notice
 from failslow.protocol.worker_messages import Ready
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
-from megatron_patches.adapters.megatron_lm import remedies
 from megatron_patches.adapters.megatron_lm.arguments import Arguments, flags_without_hooks
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.runtime.channel import get_channel
@@ -179,8 +180,10 @@ class Hooks:
         job = channel.assignment.job
         if job.kind == "megatron":
             # The agent took this job for one that can be asked to stop.
-            refusals = dict.fromkeys(remedies.ALL, why)
-            channel.send(Ready(trainer_info=TrainerInfo(topology=job.topology, refusals=refusals)))
+            capabilities = expected_capabilities(job).refined(dict.fromkeys(REFUSABLE, why), False)
+            channel.send(
+                Ready(trainer_info=TrainerInfo(topology=job.topology, capabilities=capabilities))
+            )
             _restore_stop_signals()
         if channel.rank == 0:
             message = (
@@ -188,7 +191,7 @@ class Hooks:
                 "slow-rank detection, and no remedies"
             )
             message += f". Added: {shlex.join(added)}" if added else ""
-            channel.send(Notice(event="megatron_not_hooked", message=message, warning=True))
+            channel.send(Notice.of(events.MegatronNotHooked(message)))
         pytorch.install()
 
 

@@ -3,19 +3,17 @@
 from argparse import Namespace
 from collections.abc import Iterable
 from pathlib import Path
-from typing import get_args
 
-from failslow.protocol.actions import Remedy
+from failslow.protocol.actions import REFUSABLE, Action
 from failslow.protocol.worker_messages import Assignment
 
-Refusals = dict[Remedy, str]
+Refusals = dict[Action, str]
 
-ALL: tuple[Remedy, ...] = get_args(Remedy)
-_RESTARTS: tuple[Remedy, ...] = ("restart", "repartition", "handover", "reassign")
-_MOVES: tuple[Remedy, ...] = ("repartition", "handover", "rebalance")
+_RESTARTS: tuple[Action, ...] = ("restart", "repartition", "handover", "reassign")
+_MOVES: tuple[Action, ...] = ("repartition", "handover", "rebalance")
 
 # Arguments, any of which rules out the remedies when it is set.
-_OBSTACLES: tuple[tuple[str, tuple[Remedy, ...], str], ...] = (
+_OBSTACLES: tuple[tuple[str, tuple[Action, ...], str], ...] = (
     ("perform_rl_step", (*_RESTARTS, "save", "rebalance"), "keeps rollouts between steps"),
     ("no_save_optim", ("save",), "leaves the optimizer out of its checkpoints"),
     ("use_torch_fsdp2 use_megatron_fsdp", _MOVES, "shards its weights across replicas (FSDP)"),
@@ -41,7 +39,7 @@ _OBSTACLES: tuple[tuple[str, tuple[Remedy, ...], str], ...] = (
 )
 
 
-def refuse(refusals: Refusals, remedies: Iterable[Remedy], reason: str) -> None:
+def refuse(refusals: Refusals, remedies: Iterable[Action], reason: str) -> None:
     """The first reason for each remedy stands."""
     for remedy in remedies:
         refusals.setdefault(remedy, reason)
@@ -104,6 +102,6 @@ def describe(refusals: Refusals) -> str:
     by_reason: dict[str, list[str]] = {}
     for remedy, reason in refusals.items():
         by_reason.setdefault(reason, []).append(remedy)
-    offered = ", ".join(remedy for remedy in ALL if remedy not in refusals) or "no remedy"
+    offered = ", ".join(remedy for remedy in REFUSABLE if remedy not in refusals) or "no remedy"
     refused = (f" No {', '.join(remedies)}: {why}." for why, remedies in by_reason.items())
     return f"This Megatron job can take: {offered}." + "".join(refused)

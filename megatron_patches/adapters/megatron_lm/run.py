@@ -15,11 +15,11 @@ from megatron.core.rerun_state_machine import get_rerun_state_machine
 from megatron.training import global_vars, training
 
 from failslow.errors import UserError
-from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol import events
+from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.orders import Stop
 from failslow.protocol.reports import Stopped
 from failslow.protocol.worker_messages import Ready
-from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
 from megatron_patches.adapters.megatron_lm import loader_signals, release, remedies
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
@@ -30,6 +30,7 @@ from megatron_patches.profiling.model_hooks import instrument, layers_held
 from megatron_patches.runtime.channel import Channel, StateError
 from megatron_patches.runtime.divergence import DivergenceGuard, is_finite, state_is_finite
 from megatron_patches.runtime.session import Session
+from megatron_patches.runtime.topology import megatron_topology
 from megatron_patches.state.checkpoints import gather, skip_manager_process
 from megatron_patches.state.handover import take_over
 from megatron_patches.state.shards import TrainingState
@@ -54,8 +55,7 @@ class Run:
         self._arguments, self._args = arguments, arguments.args
         self._refusals, self._resume = arguments.refusals, channel.assignment.launch.resume
         args, self._session = self._args, Session(channel)
-        tp, pp = args.tensor_model_parallel_size, args.pipeline_model_parallel_size
-        self._topology = Topology(tp, pp, dist.get_world_size() // (tp * pp))
+        self._topology = megatron_topology()
         self._balance = Balance(self._topology, self._refusals)
         self._split: tuple[int, ...] = ()
         self._held: tuple[int, ...] = ()
@@ -69,7 +69,7 @@ class Run:
         self._own_losses: list[dict[str, Any]] = []
         self._loop: dict[str, Any] = {}
         if arguments.describe():
-            self._say("megatron_arguments", f"Megatron's arguments. {arguments.describe()}")
+            self._say(events.MegatronArguments(f"Megatron's arguments. {arguments.describe()}"))
         if args.save:
             self._session.catch_stop_signals()
         if not args.async_save:
@@ -85,7 +85,7 @@ class Run:
         if optimizer is not None and "handover" not in self._refusals:
             self._take_stock(model, optimizer)
         if self._saves and self._state:
-            self._saves.state_bytes = self._state.saved_size(self._topology.dp)
+            self._saves.state_bytes = self._state.saved_size(self._topology.dp * self._topology.cp)
         self._guard = DivergenceGuard(self._session, model, optimizer)
         if self._arguments.resumes_after is not None and not state_is_finite(model, optimizer):
             raise StateError("its weights or their moments are not finite")
@@ -126,7 +126,7 @@ class Run:
         self._balance.begin(session.micro_batches)
         if self._loop["optimizer"] is not None:
             instrument(session, self._loop["model"], self._loop["optimizer"])
-        self._say("remedies", remedies.describe(self._refusals), bool(self._refusals))
+        self._say(events.Remedies(remedies.describe(self._refusals)), bool(self._refusals))
         session.ready(self._trainer_info(), self._held, self._state_bytes)
         if session.stop and self._step < release.setting("train_iters"):
             # A save stops this timer, which the loop would have started.
@@ -165,7 +165,7 @@ class Run:
         loss = None if loss is None else float(loss)
         loss = self._guard.check_step(step, loss, gradient_norm, skipped, self._own_loss_is_bad)
         if self._balance.judge_first_step():
-            self._say("remedies", remedies.describe(self._refusals), warning=True)
+            self._say(events.Remedies(remedies.describe(self._refusals)), warning=True)
             ready = Ready(
                 trainer_info=self._trainer_info(), layers=self._held, state_bytes=self._state_bytes
             )
@@ -293,17 +293,19 @@ class Run:
     def _survey(self, model: list[Any]) -> None:
         """Learn the split from the layers that the script has really built."""
         self._held = layers_held(model)
-        held = gather(self._held)
-        stages = [held[self._topology.rank_at(stage, 0)] for stage in range(self._topology.pp)]
-        in_order = [layer for stage in stages for layer in stage]
-        if in_order != list(range(self._args.num_layers or 0)):
+        topology, held = self._topology, gather([layers_held([chunk]) for chunk in model])
+        stages = [held[topology.rank_at(stage, 0)] for stage in range(topology.pp)]
+        chunks = [layers for turn in zip(*stages, strict=False) for layers in turn]
+        if [layer for chunk in chunks for layer in chunk] != list(
+            range(self._args.num_layers or 0)
+        ):
             why = "its stages do not hold one stack of Megatron's transformer layers in order"
             remedies.refuse(self._refusals, ["repartition"], why)
             if self._topology.pp > 1:
                 remedies.refuse(self._refusals, ["handover"], why)
             remedies.conclude(self._refusals)
-        elif all(stages):
-            self._split = tuple(map(len, stages))
+        elif all(chunks):
+            self._split = tuple(map(len, chunks))
         if self._arguments.layers not in ((), self._split):
             raise RuntimeError(
                 f"The script built layers {list(self._split)} when asked for "
@@ -335,15 +337,16 @@ class Run:
             total_steps=release.setting("train_iters"),
             global_batch_size=release.setting("global_batch_size"),
             micro_batch_size=release.setting("micro_batch_size"),
-            refusals=dict(self._refusals),
-            resumes=self._saves is not None,
+            capabilities=expected_capabilities(self._session.assignment.job).refined(
+                self._refusals, resumes=self._saves is not None
+            ),
             skips_from=release.SKIPS_FROM,
         )
 
-    def _say(self, event: str, message: str, warning: bool = False) -> None:
+    def _say(self, event: events.Event, warning: bool = False) -> None:
         if dist.get_rank() == 0:
-            print(f"failslow: {message}", flush=True)
-            self._session.notice(event, message, warning)
+            print(f"failslow: {event.message}", flush=True)
+            self._session.notice(event, warning)
 
     def _keep_start_time(self) -> None:
         """--exit-duration-in-mins counts from the job's start, and not from each restart."""

@@ -3,12 +3,12 @@
 import inspect
 import sys
 from collections.abc import Sequence
-from typing import Any, get_args
+from typing import Any
 
 import torch.distributed as dist
 
-from failslow.protocol.actions import Remedy
-from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.actions import REFUSABLE
+from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.worker_messages import Ready
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
@@ -34,13 +34,15 @@ def topology() -> Topology | None:
         return None
     groups = state.get_tensor_model_parallel_group(), state.get_pipeline_model_parallel_group()
     shards, stages = map(dist.get_process_group_ranks, groups)
-    found = Topology(len(shards), len(stages), dist.get_world_size() // (len(shards) * len(stages)))
+    from megatron_patches.runtime.topology import megatron_topology
+
+    found = megatron_topology()
     in_order = list(map(found.stage_of, stages)) == list(range(found.pp))
     return found if in_order and shards[-1] - shards[0] == found.tp - 1 else None
 
 
 def _split(chunks: Sequence[Any], stages: int) -> tuple[int, ...]:
-    """Every stage's number of layers, from the model's settings: asking would take a collective."""
+    """Every chunk's number of layers, from the model's settings: asking would take a collective."""
     from megatron.core.transformer.transformer_block import get_num_layers_to_build as count
 
     from megatron_patches.profiling.model_hooks import blocks
@@ -50,7 +52,7 @@ def _split(chunks: Sequence[Any], stages: int) -> tuple[int, ...]:
         return ()
     config = own[0].config
     parts = range(len(chunks)) if config.virtual_pipeline_model_parallel_size else [None]
-    split = tuple(sum(count(config, part, stage) for part in parts) for stage in range(stages))
+    split = tuple(count(config, part, stage) for part in parts for stage in range(stages))
     return split if all(split) and sum(split) == config.num_layers else ()
 
 
@@ -112,9 +114,12 @@ class _Hooks:
             self._described = True
             recorder.promise_steps()
             if found := topology():
-                refusals = dict.fromkeys(get_args(Remedy), OWN_LOOP)
+                refusals = dict.fromkeys(REFUSABLE, OWN_LOOP)
+                expected = expected_capabilities(recorder.channel.assignment.job)
                 trainer_info = TrainerInfo(
-                    topology=found, plan=Plan(_split(chunks, found.pp)), refusals=refusals
+                    topology=found,
+                    plan=Plan(_split(chunks, found.pp)),
+                    capabilities=expected.refined(refusals, False),
                 )
                 recorder.channel.send(Ready(trainer_info=trainer_info, layers=layers_held(chunks)))
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from failslow.protocol import events
 from failslow.protocol.reports import Notice, Phase
 from failslow.protocol.worker_messages import Hello, PhaseChange, StepReport
 from megatron_patches.adapters.pytorch.loss_check import LossCheck
@@ -276,7 +277,5 @@ class Recorder:
             f"From step {step} on, {reason} on rank {rank}. This script is not rolled back: stop "
             "it, resume from an earlier checkpoint, and lower the learning rate or check the data"
         )
-        fields = {"step": step, "ranks": (rank,), "reason": reason}
-        self.channel.send(
-            Notice.model_validate({"event": "loss_diverged", "message": message, "fields": fields})
-        )
+        diverged = events.LossDiverged(message, step=step, ranks=(rank,), reason=reason)
+        self.channel.send(Notice.of(diverged))

@@ -7,22 +7,22 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from failslow import api
 from failslow.errors import UserError
-from failslow.protocol.actions import Remedy
-from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.actions import Action
+from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.reports import Stopped
+from failslow.protocol.script_run import Phase, Run
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.pytorch import megatron_core
 from megatron_patches.adapters.pytorch.recorder import Recorder
 from megatron_patches.runtime.session import Session
 
-_NEEDS_MEGATRON: tuple[Remedy, ...] = ("repartition", "rebalance", "reassign", "handover")
-_NEEDS_RESUMING: tuple[Remedy, ...] = ("restart", "save")
+_NEEDS_MEGATRON: tuple[Action, ...] = ("repartition", "rebalance", "reassign", "handover")
+_NEEDS_RESUMING: tuple[Action, ...] = ("restart", "save")
 
 
-class _SupervisedRun(api.Run):
+class _SupervisedRun(Run):
     def __init__(self, step: int, session: Session, recorder: Recorder) -> None:
         super().__init__(step)
         self._session, self._recorder = session, recorder
@@ -42,13 +42,13 @@ class _SupervisedRun(api.Run):
                 tokens=None if tokens is None else int(tokens),
             )
 
-    def phase(self, name: api.Phase) -> contextlib.AbstractContextManager[None]:
+    def phase(self, name: Phase) -> contextlib.AbstractContextManager[None]:
         super().phase(name)
         return self._session.phase(name)
 
 
 @contextlib.contextmanager
-def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[api.Run]:
+def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[Run]:
     recorder = pytorch.install()
     megatron_layout = megatron_core.topology()
     topology = megatron_layout or recorder.channel.assignment.job.topology
@@ -73,8 +73,9 @@ def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[api.
                 topology=topology,
                 step=step,
                 total_steps=total_steps,
-                refusals=refusals,
-                resumes=resumes,
+                capabilities=expected_capabilities(recorder.channel.assignment.job).refined(
+                    refusals, resumes
+                ),
             )
         )
         try:

@@ -15,6 +15,7 @@ import redis
 from failslow.bus import keys
 from failslow.bus.key_values import parse_distribution, parse_restart
 from failslow.errors import Refusal
+from failslow.protocol.actions import RESTARTS
 from failslow.protocol.requests import Request
 from failslow.topology.split import Plan
 
@@ -83,7 +84,7 @@ class OperatorKeys:
         if plan == self._shown and not self._refill(plan, waiting):
             return
         actions = {request.action for request in waiting}
-        if "restart" not in actions:
+        if actions.isdisjoint(RESTARTS):
             self._write_split(plan.layers)
         if "rebalance" not in actions and plan.micro_batches:
             self._write_distribution(plan.micro_batches)
@@ -92,7 +93,7 @@ class OperatorKeys:
     def restore(self, waiting: Sequence[Request], plan: Plan) -> None:
         """Show again the request that was under way when Redis was lost."""
         for request in waiting:
-            if request.action == "restart":
+            if request.action in RESTARTS:
                 self._write_split(request.change.layers or plan.layers, _code(request))
 
     def _refill(self, plan: Plan, waiting: Sequence[Request]) -> bool:
@@ -103,7 +104,7 @@ class OperatorKeys:
         self._checked_at, control = now, keys.NO_REQUEST
         for request in waiting:
             plan = request.applied_to(plan)
-            control = _code(request) if request.action == "restart" else control
+            control = _code(request) if request.action in RESTARTS else control
         values: dict[str, int | str] = {keys.TERMINATE_CTL: control, **_split_keys(plan.layers)}
         if plan.micro_batches:
             values[keys.BATCH_DISTRIBUTION] = json.dumps(plan.micro_batches)

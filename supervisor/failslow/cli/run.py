@@ -19,10 +19,9 @@ from failslow.config.sources import flag
 from failslow.node.supervisor import supervise
 from failslow.node.telemetry.sensors import visible_gpus
 from failslow.node.workers import environment
-from failslow.protocol.capabilities import bundled_info
+from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Launch, Resume
 from failslow.runlog.folder import describe
-from failslow.topology.split import Plan
 
 
 def _option(name: str, field: FieldInfo) -> click.Option:
@@ -85,10 +84,11 @@ def main(
 
 
 def _preview(job: Job) -> dict[str, Any]:
-    trainer_info, node = bundled_info(job), job.node_rank or 0
+    trainer_info, node = expected_trainer(job), job.node_rank or 0
     launch = Launch(
         generation=1,
-        plan=trainer_info.plan if trainer_info else Plan(),
+        topology=trainer_info.topology,
+        plan=trainer_info.plan,
         resume=Resume(),
         rendezvous_addr=job.master_addr,
         rendezvous_port=0,

@@ -60,7 +60,9 @@ def status(job: JobClient, as_json: bool, watch: bool) -> None:
 
 
 def render(current: dict[str, Any]) -> Group:
-    job = Status.model_validate(current)
+    job = Status.model_validate(
+        {name: current[name] for name in Status.model_fields if name in current}
+    )
     lines = [f"{job.state.capitalize()}, generation {job.generation}: {progress_line(job, 20)}"]
     if current.get("stale"):
         lines.append(

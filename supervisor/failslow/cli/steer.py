@@ -20,7 +20,7 @@ _disk = click.option("--disk", is_flag=True, help="Hand the state over through a
 def repartition(job: JobClient, layers: str, disk: bool) -> None:
     """Give the pipeline stages these LAYERS, as in 3,5."""
     counts = parse_counts(layers, "LAYERS")
-    job.ask(Request(action="restart", change=Plan(layers=counts), disk=disk))
+    job.ask(Request(action="repartition", change=Plan(layers=counts), disk=disk))
     click.echo(f"The stages now hold {list(counts)} layers.")
 
 
@@ -44,7 +44,7 @@ def reassign(job: JobClient, slots: str, disk: bool) -> None:
     A slot is a node's rank times the ranks on a node, plus the local rank.
     """
     placement = parse_counts(slots, "SLOTS")
-    job.ask(Request(action="restart", change=Plan(placement=placement), disk=disk))
+    job.ask(Request(action="reassign", change=Plan(placement=placement), disk=disk))
     click.echo(f"The ranks now run in slots {list(placement)}.")
 
 
@@ -78,7 +78,7 @@ def release(job: JobClient) -> None:
 def drain(job: JobClient, nodes: tuple[int, ...]) -> None:
     """Move the job off the NODES of these ranks, onto spares."""
     nodes = tuple(sorted(set(nodes)))
-    outcome = job.ask(Request(action="drain", nodes=nodes))
+    outcome = job.ask(Request(action="replace", nodes=nodes))
     swaps = (f"A spare has taken the place of node {node}." for node in nodes)
     click.echo(f"{outcome}." if outcome else " ".join(swaps))
 

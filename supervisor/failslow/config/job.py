@@ -41,6 +41,10 @@ class Job(BaseModel, frozen=True):
     shared_gpus: int = 0
     """How many GPUs this node's ranks take turns on; 0 if each rank has its own."""
 
+    def model_identity(self) -> dict[str, Any]:
+        """What a checkpoint must share with this job. Empty if only its script knows."""
+        return self.trainer.model_identity() if self.trainer else {}
+
     def fingerprint(self) -> dict[str, str]:
         """What must be equal on all nodes. Paths may differ, as mounts do."""
         values: dict[str, Any] = {

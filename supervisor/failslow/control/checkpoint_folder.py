@@ -1,18 +1,16 @@
 """The controller's work in the checkpoint folder, which may be slow, read-only or gone."""
 
 import contextlib
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
 
-from failslow.config.job import Job
 from failslow.control import resume as resuming
 from failslow.control.state import ControllerState, RunState
+from failslow.protocol import events
 from failslow.protocol.orders import Resume
-from failslow.protocol.reports import Notice
 from failslow.runlog.event_log import EventLog
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.storage.files import names_in
 from failslow.system.background import Background
 
 _CHECK_SECONDS = 2
@@ -33,10 +31,14 @@ class CheckpointFolder:
     """Nothing here waits for the disk, and no trouble with it is warned of twice."""
 
     def __init__(
-        self, job: Job, state: ControllerState, event_log: EventLog, background: Background
+        self,
+        state: ControllerState,
+        event_log: EventLog,
+        store: CheckpointStore,
+        background: Background,
     ) -> None:
-        self._job, self._state, self._event_log = job, state, event_log
-        self._store, self._background = CheckpointStore(job.ckpt_dir), background
+        self._state, self._event_log = state, event_log
+        self._store, self._background = store, background
         self._search: Future[StartingPoint] | None = None
         self._check: Future[bool] | None = None
         self._checked: tuple[int, RunState] | None = None
@@ -51,8 +53,7 @@ class CheckpointFolder:
         if not self._search:
             self._searched_at = now
             find = partial(self._find, least_generation, state.damaged, state.saved_step)
-            self._search = self._background.submit(find)
-            wait([self._search], _QUICK_ANSWER_SECONDS)
+            self._search = self._background.submit(find, _QUICK_ANSWER_SECONDS)
         if not self._search.done():
             if now - self._searched_at > _BLOCKED_SECONDS:
                 self.cannot_read(f"{self._store.folder} does not answer", now)
@@ -69,23 +70,26 @@ class CheckpointFolder:
     def cannot_read(self, problem: str, now: float) -> None:
         state = self._state
         state.unreadable_since, state.not_before = state.unreadable_since or now, now + 1
-        self._warn("storage_failed", f"Waiting for the checkpoint folder: {problem}")
+        self.warn(events.StorageFailed(f"Waiting for the checkpoint folder: {problem}"))
         state.storage_problem = problem
 
-    def hear(self, notice: Notice, now: float) -> None:
-        """Take a worker's word on a save, or on the folder."""
-        state, launch, step = self._state, self._state.order.launch, notice.fields.get("step")
-        if notice.event != "checkpoint_saved":
-            of_a_save = notice.event == "checkpoint_failed"
-            return self._warn(notice.event, notice.message, always=of_a_save, **notice.fields)
-        self._event_log.event(notice.event, notice.message, **notice.fields)
-        if launch and launch.shared_checkpoints and isinstance(step, int):
-            state.saved_step, state.durable_at = step, now
+    def saved(self, event: events.CheckpointSaved, now: float) -> None:
+        state, launch = self._state, self._state.order.launch
+        self._event_log.write(event)
+        if launch and launch.shared_checkpoints and isinstance(event.step, int):
+            state.saved_step, state.durable_at = event.step, now
         if state.storage_problem:
             state.storage_problem = ""
-            self._event_log.event(
-                "storage_restored", "Checkpoints are being saved again", step=step
-            )
+            message = "Checkpoints are being saved again"
+            self._event_log.write(events.StorageRestored(message, step=event.step))
+
+    def warn(self, event: events.CheckpointFailed | events.StorageFailed) -> None:
+        """Every failed save is logged, but only the first trouble is shown."""
+        if not self._state.storage_problem:
+            self._event_log.write(event)
+        elif isinstance(event, events.CheckpointFailed):
+            self._event_log.write(event, "quiet")
+        self._state.storage_problem = event.message
 
     def tend(self, run_state: RunState, now: float) -> None:
         """Keep the run's own files in the folder, and have a deleted checkpoint saved again."""
@@ -97,7 +101,7 @@ class CheckpointFolder:
                 state.direct(save_id=state.order.directives.save_id + 1)
                 state.durable_at = 0
                 problem = f"The checkpoints in {self._store.folder} have gone"
-                self._warn("storage_failed", f"{problem}. Training goes on, and is saved again")
+                self.warn(events.StorageFailed(f"{problem}. Training goes on, and is saved again"))
         self._check, wanted = None, (state.generation, run_state)
         if wanted != self._checked or now - self._checked_at > _CHECK_SECONDS:
             self._checked, self._checked_at = wanted, now
@@ -108,12 +112,6 @@ class CheckpointFolder:
         self._background.submit(partial(run_state.save, self._store))
         self._background.flush(_CLOSE_SECONDS)
 
-    def _warn(self, event: str, message: str, /, always: bool = False, **fields: object) -> None:
-        known = bool(self._state.storage_problem)
-        if always or not known:
-            self._event_log.event(event, message, None if known else "warning", **fields)
-        self._state.storage_problem = message
-
     def _find(self, least: int, damaged: tuple[int, str] | None, saved_step: int) -> StartingPoint:
         store, fenced = self._store, self._store.fenced_generation()
         generation = max(least, fenced + (fenced != self._claimed))
@@ -122,22 +120,19 @@ class CheckpointFolder:
         with contextlib.suppress(OSError):
             store.hand_fence_to(generation)
             self._claimed = generation
-        if saved_step and not store.steps() and not self._has_damaged():
+        if saved_step and not store.steps() and not store.has_set_aside():
             raise OSError(f"the checkpoint of step {saved_step} has gone from {store.folder}")
         if damaged and damaged[0] in store.steps():
             resuming.discard(store, *damaged, self._event_log)
-        resume = resuming.choose(self._job, Resume(), [], store, self._event_log)
+        resume = resuming.choose(self._state.expected.capabilities, store, self._event_log)
         manifest = store.read_manifest(resume.step) if resume.source == "disk" else None
         # Fresh weights depend on the split, and Megatron's own checkpoints may be tied to theirs.
         layers = (None if manifest.any_split else manifest.plan.layers) if manifest else ()
         return StartingPoint(generation, resume, layers)
 
-    def _has_damaged(self) -> bool:
-        return any(".damaged-" in name for name in names_in(self._store.folder))
-
     def _restore(self, generation: int, run_state: RunState, token: str, saved_step: int) -> bool:
         """True if the checkpoints have gone."""
-        store, names = self._store, names_in(self._store.private)
+        store, names = self._store, self._store.private_names()
         if f"token-{token}" not in names:
             if any(name.startswith("token-") for name in names):
                 return False  # Another job has the folder, as the lease will show.

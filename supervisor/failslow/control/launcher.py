@@ -1,13 +1,12 @@
 """Choose a generation's state and plan, and order its start."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from failslow.config.job import Job
 from failslow.control import resume as resuming
 from failslow.control.checkpoint_folder import CheckpointFolder, StartingPoint
+from failslow.control.reconfiguration import Reconfigurer
 from failslow.control.state import ControllerState
-from failslow.protocol.capabilities import bundled_info
 from failslow.protocol.orders import Launch, Stop
 from failslow.protocol.reports import NodeStatus
 from failslow.protocol.requests import Request
@@ -24,10 +23,10 @@ class Launcher:
         job: Job,
         state: ControllerState,
         folder: CheckpointFolder,
-        request_done: Callable[[], None],
+        reconfigurer: Reconfigurer,
     ) -> None:
         self._job, self._state, self._folder = job, state, folder
-        self._request_done = request_done
+        self._reconfigurer = reconfigurer
 
     def launch(self, nodes: list[NodeStatus], shared: bool, now: float) -> bool:
         """False while it has to wait for the disk or for a port."""
@@ -45,6 +44,7 @@ class Launcher:
         resume = state.resume = point.resume
         launch = Launch(
             generation=point.generation,
+            topology=state.topology,
             plan=plan,
             resume=resume,
             rendezvous_addr=_address_of(nodes, first_node),
@@ -85,21 +85,16 @@ class Launcher:
 
     def _plan_for(self, point: StartingPoint) -> Plan:
         """Where the state dictates the split, the layers move again once it has been loaded."""
-        state, trainer_info = self._state, bundled_info(self._job)
+        state = self._state
         plan = state.target or state.plan
         if point.layers is None:
             return plan
-        layers = point.layers or (trainer_info.plan.layers if trainer_info else ())
+        layers = point.layers or state.expected.plan.layers
         if plan.layers == layers:
             return plan
-        state.target = None
-        if state.active and not state.active.nodes:
-            state.queue.insert(0, state.active)
-            state.active = None
-        elif state.active:
-            self._request_done()
+        self._reconfigurer.postpone()
         if state.operator_pinned and state.plan.layers not in (layers, ()):
-            state.queue.insert(0, Request(action="restart", change=Plan(state.plan.layers)))
+            state.queue.insert(0, Request(action="repartition", change=Plan(state.plan.layers)))
         state.fallbacks = []
         if layers:  # A script says what its own split is once it has started.
             state.plan = replace(state.plan, layers=layers)

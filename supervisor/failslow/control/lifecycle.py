@@ -4,17 +4,23 @@ It is told the time and reads the nodes' statuses; all that it decides ends up i
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Protocol
 
 from failslow.config.job import Job
-from failslow.control import outcome, recovery
+from failslow.control import outcome, recovery, transitions
+from failslow.control.announcements import Announcer
 from failslow.control.checkpoint_folder import CheckpointFolder
 from failslow.control.launcher import CannotLaunch, Launcher
 from failslow.control.membership import NodeMembership
+from failslow.control.reconfiguration import Reconfigurer
 from failslow.control.recovery import Recovery
-from failslow.control.state import ControllerState, Divergence, Ending, JobState
+from failslow.control.state import ControllerState, Divergence, Ending
+from failslow.control.transitions import JobState
 from failslow.control.watchdog import Watchdog
 from failslow.measure.step import Communicator, Step
+from failslow.protocol import events
+from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.orders import Resume, Stop
 from failslow.protocol.reports import Failure, NodeStatus, Stopped, Workers
 from failslow.runlog.event_log import EventLog
@@ -30,9 +36,6 @@ _STRANDED_SECONDS = 10
 
 
 class Listener(Protocol):
-    def settle(self, refusal: str | None, out_of_memory: bool = False) -> None:
-        """The active request has been carried out, or cannot be."""
-
     def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
         """A plan that had been in force was given up."""
 
@@ -56,11 +59,13 @@ class Lifecycle:
         event_log: EventLog,
         listener: Listener,
         folder: CheckpointFolder,
+        reconfigurer: Reconfigurer,
     ) -> None:
         self._job, self._state, self._membership, self._watchdog = job, state, membership, watchdog
         self._event_log, self._listener = event_log, listener
-        self._folder = folder
-        self._launcher = Launcher(job, state, folder, lambda: listener.settle(None))
+        self._folder, self._reconfigurer = folder, reconfigurer
+        self._announcer = Announcer(job, state, membership, event_log)
+        self._launcher = Launcher(job, state, folder, reconfigurer)
         self._now = 0.0
 
     def tick(self, now: float) -> None:
@@ -74,11 +79,11 @@ class Lifecycle:
             JobState.DIAGNOSING: self._diagnose,
             JobState.CLEARING: self._clear,
         }
-        while (stage := state.job_state) in handlers:
+        while (job_state := state.job_state) in handlers:
             self._muster()
-            if state.job_state == stage:
-                handlers[stage]()
-            if state.job_state == stage:
+            if state.job_state == job_state:
+                handlers[job_state]()
+            if state.job_state == job_state:
                 break
 
     def step_finished(self, step: Step) -> None:
@@ -92,10 +97,21 @@ class Lifecycle:
             state.instruct(keep_handover=0)
             if state.job_state == JobState.STARTING:
                 self._enter(JobState.RUNNING)
-        if state.active and state.target == step.plan and (first or state.order.stop == Stop.NO):
-            if state.active.action == "rebalance" or first:
-                state.adopt(step.plan)
-                self._listener.settle(None)
+        self._reconfigurer.step_finished(step, first)
+
+    def learn_trainer(self, info: TrainerInfo | None) -> None:
+        """Take what the current generation's workers have said about themselves, if anything."""
+        state, launch = self._state, self._state.order.launch
+        assert launch
+        if info and info != state.trainer_info:
+            state.trainer_info = info
+            if not state.stepped:
+                state.step = info.step
+            if state.target is None and not state.stepped:
+                state.plan = replace(info.plan, placement=launch.plan.placement)
+            state.instruct(launch=launch.model_copy(update={"topology": info.topology}))
+            self._event_log.amend({"layout": info.topology.as_layout()})
+        self._announcer.generation(is_set_up=bool(info))
 
     def restart(self, stop: Stop) -> None:
         """Stop the workers in order, so that the next generation can take the record's target."""
@@ -110,7 +126,9 @@ class Lifecycle:
         if state.ending and (state.ending.signal or not ending.signal):
             return
         state.ending = ending
-        self._event_log.event("stop_requested", f"{ending.reason}: saving", reason=ending.reason)
+        self._event_log.write(
+            events.StopRequested(f"{ending.reason}: saving", reason=ending.reason)
+        )
         state.instruct(stop=Stop.SAVE, new_split=False, stop_signal=ending.signal)
         if state.job_state == JobState.RUNNING:
             self._enter(JobState.STOPPING)
@@ -124,7 +142,7 @@ class Lifecycle:
         ):
             return
         if not (ending and ending.problem):
-            self._event_log.event("stop_declined", problem, None, step=state.step)
+            self._event_log.write(events.StopDeclined(problem, step=state.step))
         if ending and ending.signal:
             # They go on trying for as long as the grace lasts.
             state.ending = ending.model_copy(update={"problem": problem})
@@ -132,7 +150,7 @@ class Lifecycle:
         state.ending = None
         state.instruct(stop=Stop.NO, new_split=False, stop_signal=0)
         self._enter(JobState.RUNNING if state.stepped else JobState.STARTING)
-        self._give_up_target(problem)
+        self._reconfigurer.abort(problem)
 
     def exit(self, code: int, reason: str) -> None:
         self._membership.dismiss_outsiders(code, reason)
@@ -140,17 +158,19 @@ class Lifecycle:
         self._state.instruct(intent="exit", exit_code=code, exit_reason=reason, dismissed=dismissed)
         self._enter(JobState.ENDED)
 
-    def _enter(self, stage: JobState) -> None:
-        self._state.job_state, self._state.entered_at = stage, self._now
+    def _enter(self, job_state: JobState) -> None:
+        state = self._state
+        state.job_state = transitions.checked(transitions.JOB, state.job_state, job_state)
+        state.entered_at = self._now
 
     def _muster(self) -> None:
         state, membership = self._state, self._membership
         membership.admit(self._now, vacancies_open=state.job_state == JobState.GATHERING)
         conflicts, membership.conflicts = membership.conflicts, []
         for conflict in conflicts:
-            self._event_log.event("node_refused", conflict, "warning", reason=conflict)
+            self._event_log.write(events.NodeRefused(conflict, reason=conflict))
         while membership.warnings:
-            self._event_log.event("arguments_differ", membership.warnings.pop(0), "warning")
+            self._event_log.write(events.ArgumentsDiffer(membership.warnings.pop(0)))
         state.instruct(members=tuple(membership.members), dismissed=dict(membership.dismissed))
         if status := membership.signalled():
             number, deadline = status.signal, self._now + self._job.settings.grace
@@ -174,7 +194,7 @@ class Lifecycle:
         """No workers hold any state that could be saved."""
         saved = self._state.saved_step
         made = max(self._state.step, self._state.furthest_step)
-        if made <= saved or self._job.kind == "script":
+        if made <= saved or not self._state.capabilities.uses_folder:
             return self.exit(ending.code, f"{ending.reason}, with nothing new to save")
         lost = f"steps {saved + 1} to {made} were lost in a failure before it"
         self.exit(ending.code if ending.signal else 1, f"{ending.reason}; {lost}")
@@ -204,7 +224,7 @@ class Lifecycle:
                 f"Node rank(s) {absent} did not join within {self._job.settings.join_timeout:g} s. "
                 "Start them with the same command, or raise --join-timeout",
             )
-        self._watchdog.waiting_for(absent, now - state.entered_at)
+        self._announcer.waiting_for(absent, now - state.entered_at)
         nodes = [status for status in membership.statuses() if status]
         if absent or len(nodes) < self._job.nnodes or now < state.not_before:
             return
@@ -216,7 +236,7 @@ class Lifecycle:
 
     def _announce_spare(self, node: int, host: str) -> None:
         message = f"The spare on {host} takes the place of node {node}"
-        self._event_log.event("node_replaced", message, node=node, host=host)
+        self._event_log.write(events.NodeReplaced(message, node=node, host=host))
         self._listener.node_replaced(node)
 
     def _launch(self, nodes: list[NodeStatus], shared: bool) -> None:
@@ -225,13 +245,13 @@ class Lifecycle:
         except CannotLaunch as error:
             return self.exit(1, str(error))
         if launched:
-            self._watchdog.launching(nodes, shared)
+            self._announcer.launching(nodes, shared)
             self._watchdog.deadlines.restart(self._now)
             self._enter(JobState.STARTING)
 
     def _watch(self) -> None:
         state, workers = self._state, self._workers()
-        self._watchdog.learn_trainer(workers)
+        self.learn_trainer(next((w.trainer_info for w in workers if w and w.trainer_info), None))
         stops = [each.stopped if each else None for each in workers]
         if all(stops):
             # A trainer that has finished may still have its own things to write.
@@ -242,7 +262,7 @@ class Lifecycle:
         if self._has_nothing_left_to_do(workers):
             return self._begin_clearing()
         nothing_to_save = not state.stepped and state.resume.source != "memory"
-        if state.ending and nothing_to_save and state.trainer_info and state.trainer_info.resumes:
+        if state.ending and nothing_to_save and state.trainer_info and state.capabilities.resumes:
             if not any(each and each.trainer_info for each in workers):
                 return self._end_without_saving(state.ending)
         match self._watchdog.look(workers, self._now):
@@ -258,7 +278,10 @@ class Lifecycle:
         state, secured = self._state, outcome.secured_state(workers)
         if any(each and each.diverged for each in workers):
             state.clear_at = state.clear_at or self._now + _DIVERGED_SECONDS
-        elif secured and (self._job.trainer or not (secured.finished or secured.own_reason)):
+        elif secured and (
+            self._state.capabilities.exits_after_training
+            or not (secured.finished or secured.own_reason)
+        ):
             patience = min(_LEAVING_SECONDS, self._job.settings.phase_timeout or _LEAVING_SECONDS)
             state.clear_at = state.clear_at or self._now + patience
         elif self._watchdog.deadlines.quiet(self._now) > _STRANDED_SECONDS:
@@ -289,15 +312,15 @@ class Lifecycle:
         self._listener.generation_cleared()
         workers = self._workers()
         self._enter(JobState.GATHERING)
-        topology = state.trainer_info.topology if state.trainer_info else self._job.topology
-        if found := outcome.divergence(workers, topology):
+        self._reconfigurer.transfer()
+        if found := outcome.divergence(workers, state.topology):
             self._after_divergence(found)
         elif stopped := self._how_it_stopped(workers):
             if any(each and each.failures for each in workers):
-                self._watchdog.name_failure(workers, absent)
+                self._announcer.name_failure(workers, absent)
             self._after_stop(stopped)
         else:
-            story, failure = self._watchdog.name_failure(outcome.blame_early_exit(workers), absent)
+            story, failure = self._announcer.name_failure(outcome.blame_early_exit(workers), absent)
             self._recover(recovery.after_failure(self._job, state, story, failure), failure)
 
     def _how_it_stopped(self, workers: list[Workers | None]) -> Stopped | None:
@@ -306,7 +329,7 @@ class Lifecycle:
         whole = len(stops) == len(workers)
         stopped = max(stops, key=lambda each: each.problem) if whole else None
         stopped = stopped or outcome.secured_state(workers) or outcome.saved_as_ordered(self._state)
-        if stopped and stopped.finished and not self._job.trainer:
+        if stopped and stopped.finished and not self._state.capabilities.exits_after_training:
             # A script may have been in the middle of its work after training, such as an export.
             return stopped if whole and not any(each and each.alive for each in workers) else None
         return stopped
@@ -327,11 +350,11 @@ class Lifecycle:
         found.rolled_back = bool(self._state.divergence)
         decided = recovery.after_divergence(self._job, self._state, found)
         self._state.divergence = found.model_copy(update={"rolled_back": True})
-        if decided.diverged:
-            self._event_log.event("loss_diverged", decided.reason, None, **found.model_dump())
-        else:
-            message = f"At step {found.step}, {found.reason}"
-            self._event_log.event("loss_not_finite", message, "warning", **found.model_dump())
+        kind = events.LossDiverged if decided.diverged else events.LossNotFinite
+        message = decided.reason if decided.diverged else f"At step {found.step}, {found.reason}"
+        event = kind(message, step=found.step, ranks=found.ranks, reason=found.reason)
+        # Each node prints the reason for the end itself.
+        self._event_log.write(event, "quiet" if decided.diverged else None)
         self._recover(decided)
 
     def _recover(self, decided: Recovery, failure: Failure | None = None) -> None:
@@ -346,7 +369,7 @@ class Lifecycle:
             state.failures_in_a_row += 1
             state.first_failure = state.first_failure or decided.reason
         if decided.refusal:
-            self._give_up_target(decided.refusal, decided.out_of_memory)
+            self._reconfigurer.abort(decided.refusal, decided.out_of_memory)
         if decided.reverts_plan:
             given_up, state.plan = state.plan, state.fallbacks.pop()
             self._listener.ran_out_of_memory(given_up, state.plan)
@@ -366,8 +389,4 @@ class Lifecycle:
             if host := self._membership.swap_in_spare(node, self._now, farewell):
                 self._announce_spare(node, host)
             else:
-                return self._give_up_target("The spare has gone")
-
-    def _give_up_target(self, why: str, out_of_memory: bool = False) -> None:
-        self._state.target = None
-        self._listener.settle(why, out_of_memory)
+                return self._reconfigurer.abort("The spare has gone")

@@ -9,7 +9,7 @@ from failslow.control.state import ControllerState, Divergence
 from failslow.detect.finding import name_ranks
 from failslow.detect.loss import SpikeWatch
 from failslow.measure.step import FinishedStep
-from failslow.protocol.reports import Notice
+from failslow.protocol import events
 from failslow.runlog.event_log import EventLog
 
 
@@ -26,11 +26,11 @@ class LossWatch:
         self._spikes = SpikeWatch()
         self._told_in = 0
 
-    def hear(self, notice: Notice) -> None:
+    def hear(self, event: events.LossDiverged) -> None:
         """Each rank of a script that reports no loss says so. Once a generation is enough."""
         if self._told_in != self._state.generation:
             self._told_in = self._state.generation
-            self._event_log.event(notice.event, notice.message, "warning", **notice.fields)
+            self._event_log.write(event)
 
     def observe(self, finished: FinishedStep) -> None:
         state, step, loss = self._state, finished.measured.step, finished.loss
@@ -43,13 +43,15 @@ class LossWatch:
                 found = Divergence(step=step, ranks=finished.not_finite, reason=reason)
                 state.divergence = found
                 message = divergence_advice(self._job, state, found)
-                self._event_log.event("loss_diverged", message, "warning", **found.model_dump())
+                self._event_log.write(
+                    events.LossDiverged(message, step=step, ranks=found.ranks, reason=reason)
+                )
             return
         # Only the step after it shows that its update was finite too.
         if state.divergence and finished.whole and step > state.divergence.step:
             self.forget_divergence()
         if spike := self._spikes.add(step, loss):
-            self._event_log.event("loss_spiked", spike, "warning", step=step, loss=loss)
+            self._event_log.write(events.LossSpiked(spike, step=step, loss=loss))
 
     def forget_divergence(self) -> None:
         """The job has got past it."""
@@ -63,6 +65,6 @@ class LossWatch:
             f"Step {passed.step} was finite when it was made again, so the hardware of "
             f"{name_ranks(passed.ranks)} may be faulty. Have {', '.join(hosts[:8])} checked"
         )
-        self._event_log.event(
-            "loss_recovered", message, "warning", step=passed.step, ranks=passed.ranks, hosts=hosts
+        self._event_log.write(
+            events.LossRecovered(message, step=passed.step, ranks=passed.ranks, hosts=hosts)
         )

@@ -4,7 +4,9 @@ from dataclasses import dataclass
 
 from failslow.config.job import Job
 from failslow.config.redaction import argument_differences
+from failslow.protocol.capabilities import expected_capabilities
 from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus
+from failslow.topology.placement import Device, devices_in_slots
 
 _FORGET_SECONDS = 600
 _MAX_ARGUMENTS_NAMED = 10
@@ -20,6 +22,13 @@ class _Agent:
 
 def _name(status: NodeStatus) -> str:
     return f"{'A spare' if status.node is None else f'Node {status.node}'} ({status.host})"
+
+
+def _gpu(status: NodeStatus, local_slot: int) -> str:
+    if status.gpus:
+        return status.gpus[local_slot % len(status.gpus)]
+    # One host may run several nodes.
+    return f"CPU {local_slot} of {status.agent if status.node is None else status.node}"
 
 
 class NodeMembership:
@@ -58,6 +67,14 @@ class NodeMembership:
     def statuses(self) -> list[NodeStatus | None]:
         return [self.status(node) for node in range(len(self.members))]
 
+    def devices(self) -> tuple[Device, ...]:
+        """By slot. Empty until every member has been heard."""
+        statuses = [status for status in self.statuses() if status]
+        if len(statuses) < len(self.members):
+            return ()
+        slots = range(self._job.nproc_per_node)
+        return devices_in_slots((each.host, _gpu(each, i)) for each in statuses for i in slots)
+
     def absent(self, now: float) -> list[int]:
         """Nodes that are vacant, have left, or are silent."""
         return [node for node, agent in enumerate(self.members) if self._is_absent(agent, now)]
@@ -83,7 +100,7 @@ class NodeMembership:
             agent
             for agent in sorted(self._outsiders - self.dismissed.keys())
             if self._is_spare(status := self._agents[agent].status)
-            and (status.shares_checkpoints or self._job.kind == "script")
+            and (status.shares_checkpoints or not expected_capabilities(self._job).uses_folder)
             and not self._is_absent(agent, now)
         ]
 

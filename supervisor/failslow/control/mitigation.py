@@ -1,19 +1,21 @@
 """Feed a live job's steps to the detector and the planner, and act on what they say."""
 
-import dataclasses
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from failslow.config.job import Job
-from failslow.control.state import ControllerState, JobState
+from failslow.control.state import ControllerState
 from failslow.control.timing_windows import TimingWindows
+from failslow.control.transitions import JobState
 from failslow.detect.advice import advise, describe
 from failslow.detect.detector import Detector
 from failslow.detect.finding import name_ranks
 from failslow.detect.hardware import judge, preflight_test
 from failslow.measure.step import Episode, HardwareResult, HardwareTest, Step
 from failslow.plan.policy import AllowedActions, Decision, Policy
+from failslow.protocol import events
+from failslow.protocol.actions import RESTARTS
 from failslow.protocol.reports import Timings
 from failslow.protocol.requests import Request
 from failslow.runlog.event_log import EventLog
@@ -80,11 +82,11 @@ class Mitigation:
 
     def observe(self, step: Step, allowed: AllowedActions) -> None:
         trainer_info = self._state.trainer_info
-        topology = trainer_info.topology if trainer_info else self._job.topology
+        topology = self._state.topology
         # A script's first step can overtake its word on how its ranks are arranged.
         if not self._detector or not self._policy or topology != self._watched:
             self._watched = topology
-            can_test = bool(trainer_info and "test" not in trainer_info.refusals)
+            can_test = bool(trainer_info and trainer_info.capabilities.can("test"))
             # Ranks that take turns on a GPU would time each other, not the hardware.
             can_test &= not self._job.settings.share_gpu
             self._detector = Detector(topology, can_test, ranks_per_node=self._job.nproc_per_node)
@@ -138,10 +140,8 @@ class Mitigation:
         found = "; ".join(verdict.evidence) or "nothing is slow"
         if skipped := _left_out(parts):
             found = " ".join((*(verdict.evidence or ["nothing that was tested is slow."]), skipped))
-        self._event_log.event(
-            "preflight" if is_preflight else "hardware_tested",
+        tested = (events.Preflight if is_preflight else events.HardwareTested)(
             f"{'Preflight' if is_preflight else 'Hardware test'}: {found}",
-            "warning" if verdict.evidence or skipped else "info",
             step=state.step,
             ranks=verdict.slow_ranks,
             links=verdict.slow_pairs,
@@ -150,6 +150,7 @@ class Mitigation:
             copy_ms={str(rank): round(ms, 3) for rank, ms in result.copy_ms.items()},
             skipped=skipped,
         )
+        self._event_log.write(tested, "warning" if verdict.evidence or skipped else "info")
         if self._detector and not is_preflight:
             self._report(self._detector.observe_test(result), state.step)
 
@@ -163,31 +164,39 @@ class Mitigation:
             if refusal:
                 return self._policy.failed(decision, out_of_memory)
             self._policy.applied(decision, pause_ms)
-        elif refusal or request.action not in ("restart", "rebalance", "drain"):
+        elif refusal or request.action not in (*RESTARTS, "rebalance", "replace"):
             return
         elif self._policy:
-            action = {"restart": "repartition", "drain": "replace"}.get(request.action, "rebalance")
-            self._policy.note_pause(action, pause_ms)
+            self._policy.note_pause(request.action, pause_ms)
         if request.source != "planner" and request.change != Plan():
             state.operator_pinned = True
         if decision or request.change != Plan():
             reason = request.reason or "the operator asked"
-            event = "plan_reverted" if decision and decision.revert else "plan_applied"
-            self._plan_event(event, state.plan, reason, pause_ms=round(pause_ms), by=request.source)
+            reverted = bool(decision and decision.revert)
+            self._plan_event(reverted, state.plan, reason, round(pause_ms), request.source)
 
     def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
         if self._policy:
             self._policy.ran_out_of_memory(plan, fallback)
-        self._plan_event("plan_reverted", fallback, f"{_words(plan)} ran out of memory")
+        self._plan_event(True, fallback, f"{_words(plan)} ran out of memory")
 
     def node_replaced(self) -> None:
         if self._policy:
             self._policy.forget_devices()
 
-    def _plan_event(self, event: str, plan: Plan, reason: str, /, **fields: object) -> None:
-        message = f"{'Back to' if event == 'plan_reverted' else 'Now'} {_words(plan)}"
-        details = dataclasses.asdict(plan) | fields
-        self._event_log.event(event, message, step=self._state.step, reason=reason, **details)
+    def _plan_event(
+        self,
+        reverted: bool,
+        plan: Plan,
+        reason: str,
+        pause_ms: int | None = None,
+        by: str | None = None,
+    ) -> None:
+        kind, word = (events.PlanReverted, "Back to") if reverted else (events.PlanApplied, "Now")
+        message, step = f"{word} {_words(plan)}", self._state.step
+        self._event_log.write(
+            kind(message, step=step, reason=reason, plan=plan, pause_ms=pause_ms, by=by)
+        )
 
     def _ask_for(self, test: HardwareTest) -> int:
         self._timings, self._steps_since_asked = {}, 0
@@ -197,45 +206,42 @@ class Mitigation:
 
     def _report(self, episodes: list[Episode], step: int) -> None:
         for episode in episodes:
-            self._event_log.event(
-                "slowdown_ended" if episode.ended else "slowdown_detected",
-                describe(episode) if episode.ended else f"{describe(episode)} {advise(episode)}",
-                "info" if episode.ended else "warning",
-                step=step,
-                slots=[self._state.plan.slot_of(rank) for rank in episode.ranks],
-                **dataclasses.asdict(episode),
-            )
+            slots = [self._state.plan.slot_of(rank) for rank in episode.ranks]
+            kind = events.SlowdownEnded if episode.ended else events.SlowdownDetected
+            message = describe(episode) + ("" if episode.ended else f" {advise(episode)}")
+            self._event_log.write(kind(message, step=step, slots=slots, episode=episode))
         if not self.episodes:
             self.advice = ""
 
     def _propose(self, decision: Decision, step: Step) -> None:
         if decision.action == "wait":
-            return self._event_log.event(
-                "plan_deferred", decision.reason, step=step.step, reason=decision.reason
+            return self._event_log.write(
+                events.PlanDeferred(decision.reason, step=step.step, reason=decision.reason)
             )
         acts = self._job.settings.mitigate == "auto"
         command = command_for(decision, step.plan)
         self.advice = decision.reason if acts else f"{decision.reason} To apply it: {command}"
-        self._event_log.event(
-            "plan_proposed",
-            self.advice,
-            step=step.step,
-            action=decision.action,
-            reason=decision.reason,
-            command=command,
-            nodes=decision.nodes,
-            current_ms=decision.current_ms,
-            predicted_ms=decision.predicted_ms,
-            **dataclasses.asdict(decision.plan),
+        self._event_log.write(
+            events.PlanProposed(
+                self.advice,
+                step=step.step,
+                action=decision.action,
+                reason=decision.reason,
+                command=command,
+                nodes=decision.nodes,
+                current_ms=decision.current_ms,
+                predicted_ms=decision.predicted_ms,
+                plan=decision.plan,
+            )
         )
         if acts:
             self._decision = decision
-            actions = {"rebalance": "rebalance", "replace": "drain", "requeue": "requeue"}
-            request = {
-                "action": actions.get(decision.action, "restart"),
-                "source": "planner",
-                "change": decision.plan,
-                "nodes": decision.nodes,
-                "reason": decision.reason,
-            }
-            self._submit(Request.model_validate(request))
+            self._submit(
+                Request(
+                    action=decision.action,
+                    source="planner",
+                    change=decision.plan,
+                    nodes=decision.nodes,
+                    reason=decision.reason,
+                )
+            )

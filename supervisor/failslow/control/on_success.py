@@ -9,6 +9,7 @@ from pathlib import Path
 from failslow.bus.access import PASSWORD_VARIABLE
 from failslow.config.job import Job
 from failslow.control.state import ControllerState
+from failslow.protocol import events
 from failslow.runlog.event_log import EventLog
 
 
@@ -18,7 +19,9 @@ class SuccessCommand:
     def __init__(self, job: Job, event_log: EventLog) -> None:
         assert job.settings.on_success
         self._log = event_log.folder / "on_success.log"
-        event_log.event("on_success_started", f"Running --on-success; its output is in {self._log}")
+        event_log.write(
+            events.OnSuccessStarted(f"Running --on-success; its output is in {self._log}")
+        )
         self._start = event_log.background.submit(lambda: self._spawn(job, event_log.folder))
 
     def _spawn(self, job: Job, folder: Path) -> subprocess.Popen[bytes]:
@@ -61,6 +64,6 @@ def record_the_end(state: ControllerState, event_log: EventLog) -> None:
             lambda: (event_log.folder / "exclude_nodes.txt").write_text(hosts)
         )
     # Each node prints the reason itself, as its last line.
-    event_log.event(
-        "run_finished", order.exit_reason, None, step=state.step, exit_code=order.exit_code
+    event_log.write(
+        events.RunFinished(order.exit_reason, step=state.step, exit_code=order.exit_code)
     )

@@ -42,7 +42,7 @@ def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> Recovery:
         saved += f", saved in {job.ckpt_dir}"
     elif stopped.state == "disk":
         saved += f". To resume, copy every node's {job.ckpt_dir}/parts into one folder"
-    resumes = bool(state.trainer_info and state.trainer_info.resumes)
+    resumes = state.capabilities.resumes
     if stopped.problem:
         problem = f"Step {state.step} could not be saved: {stopped.problem}"
         if not ending:
@@ -54,7 +54,11 @@ def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> Recovery:
         return Recovery(divergence_advice(job, state, state.divergence), 1)
     if stopped.finished and job.settings.on_success:
         return Recovery("", runs_on_success=True)
-    if stopped.finished and not state.furthest_step and job.trainer:
+    if (
+        stopped.finished
+        and not state.furthest_step
+        and state.capabilities.checkpoints == "failslow"
+    ):
         return Recovery(f"Training had already finished{saved}. Raise --iter to go on", 0)
     if stopped.finished:
         return Recovery(f"Training finished{saved}", 0)
@@ -117,14 +121,14 @@ def divergence_advice(job: Job, state: ControllerState, found: Divergence) -> st
     else:
         opening += " This job cannot be rolled back."
     kept = f"The good checkpoints in {job.ckpt_dir} are kept. Lower the learning rate"
-    skipped = found.step - 1 + (state.trainer_info.skips_from if state.trainer_info else 1)
+    skipped = found.step - 1 + (state.trainer_info or state.expected).skips_from
     advice = {
-        "bundled": f"{kept} with --lr, or check the data of that step",
+        "failslow": f"{kept} with --lr, or check the data of that step",
         "megatron": f"{kept}, or leave the step's data out with --iterations-to-skip {skipped}",
         "script": "Resume from a checkpoint before that step, and lower the learning rate or "
         "check the step's data",
     }
-    return f"{opening} {advice[job.kind]}"
+    return f"{opening} {advice[state.capabilities.checkpoints]}"
 
 
 def _ended_unsaved(state: ControllerState, story: str) -> Recovery | None:
@@ -146,8 +150,7 @@ def _mentions_read_error(failure: Failure) -> bool:
 def _restarts_allowed(job: Job, state: ControllerState) -> int:
     if job.settings.max_restarts is not None:
         return job.settings.max_restarts
-    resumes = state.trainer_info.resumes if state.trainer_info else job.kind == "megatron"
-    return DEFAULT_MAX_RESTARTS if resumes else 0
+    return DEFAULT_MAX_RESTARTS if state.capabilities.resumes else 0
 
 
 def _count(job: Job, state: ControllerState, story: str) -> Recovery:

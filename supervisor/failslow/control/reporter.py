@@ -11,8 +11,10 @@ from failslow.console import Console
 from failslow.control.membership import NodeMembership
 from failslow.control.mitigation import Mitigation
 from failslow.control.pace import Pace
-from failslow.control.state import ControllerState, JobState
+from failslow.control.state import ControllerState
+from failslow.control.transitions import JobState
 from failslow.measure.step import MAX_COUNT
+from failslow.protocol.actions import RESTARTS
 from failslow.protocol.status import Status, Worker, progress_line
 
 log = structlog.get_logger()
@@ -50,14 +52,16 @@ class Reporter:
         seconds_left = max(0, total - step) * step_ms / 1000 if total and step_ms else math.inf
         # A script may run without making any step that failslow can see.
         unseen = (
-            self._job.kind == "script" and state.job_state == JobState.STARTING and not trainer_info
+            not state.capabilities.hooked
+            and state.job_state == JobState.STARTING
+            and not trainer_info
         )
         return Status(
             state=JobState.RUNNING if unseen else state.job_state,
             generation=state.generation,
             step=step,
             total_steps=total,
-            layout=trainer_info.topology if trainer_info else self._job.topology,
+            layout=state.topology,
             layers=state.plan.layers,
             micro_batches=state.plan.micro_batches,
             placement=state.plan.placement,
@@ -76,7 +80,7 @@ class Reporter:
     def values(self, status: Status) -> dict[str, str | bytes]:
         """The keys that are there to be read."""
         state, trainer_info, latest = self._state, self._state.trainer_info, self._pace.latest
-        restarting = state.active and state.active.action == "restart"
+        restarting = state.active and state.active.action in RESTARTS
         stop = int(state.order.stop)
         if restarting and state.order.launch and not stop:
             stop = {"memory": 1, "disk": 2}.get(state.order.launch.resume.source, 0)

@@ -1,13 +1,13 @@
 """Choose the state that a generation starts from."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from failslow.config.job import Job
+from failslow.protocol import events
+from failslow.protocol.capabilities import Capabilities
 from failslow.protocol.orders import Resume
 from failslow.protocol.reports import NodeStatus
 from failslow.runlog.event_log import EventLog
-from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore
+from failslow.storage.checkpoints import CheckpointStore
 
 
 class NothingToResume(Exception):
@@ -17,67 +17,44 @@ class NothingToResume(Exception):
 def discard(store: CheckpointStore, step: int, why: str, event_log: EventLog) -> None:
     aside = store.set_aside(step)
     message = f"The checkpoint of step {step} is damaged: {why}. It is now {aside}"
-    event_log.event("checkpoint_damaged", message, "warning", step=step, reason=why)
-
-
-def _read_tracker(store: CheckpointStore) -> str | None:
-    try:
-        return (store.folder / TRACKER).read_text(errors="replace").strip()
-    except FileNotFoundError:
-        return None
-
-
-def _looks_complete(folder: Path, vouched_for: bool) -> bool:
-    """Megatron touches its tracker only after a save, so even a torn one vouches for that."""
-    if any(folder.glob("mp_rank_*")):
-        return vouched_for
-    # PyTorch's distributed formats write their index last.
-    return (folder / ".metadata").is_file() or (vouched_for and (folder / "metadata.json").exists())
+    event_log.write(events.CheckpointDamaged(message, step=step, reason=why))
 
 
 def is_in_memory(wanted: Resume, nodes: Sequence[NodeStatus]) -> bool:
     return wanted.source == "memory" and all(node.handover == wanted.generation for node in nodes)
 
 
-def choose(
-    job: Job,
-    wanted: Resume,
-    nodes: Sequence[NodeStatus],
-    store: CheckpointStore,
-    event_log: EventLog,
-) -> Resume:
-    """Raises OSError where the folder cannot be read, which proves nothing about what it holds."""
-    if is_in_memory(wanted, nodes):
-        return wanted
-    if job.kind == "script":
+def choose(capabilities: Capabilities, store: CheckpointStore, event_log: EventLog) -> Resume:
+    """From the disk. Raises OSError where that cannot be read, which proves nothing."""
+    if not capabilities.uses_folder:
         return Resume()
-    steps, tracker = store.steps(), _read_tracker(store)
-    parts = CheckpointStore(store.folder / "parts").steps()
+    steps, tracker = store.steps(), store.tracker()
+    parts, is_megatron = store.steps_in_parts(), capabilities.checkpoints == "megatron"
     advice = f"Copy every node's {store.folder}/parts/iter_* into one folder that all share"
     had_checkpoints = bool(steps) or tracker is not None
-    if job.kind == "megatron" and tracker == "release":
+    if is_megatron and tracker == "release":
         return Resume()
-    if job.kind == "megatron" and tracker and tracker.isdecimal():
+    if is_megatron and tracker and tracker.isdecimal():
         # As for Megatron, what lies beyond its tracker is unfinished, or was rolled back.
         steps = [step for step in steps if step <= int(tracker)]
     for step in steps:
-        if job.kind == "megatron" and not (store.path(step) / MANIFEST).exists():
+        if is_megatron and not store.has_manifest(step):
             # Megatron wrote this one alone, so it is never moved.
-            if not _looks_complete(store.path(step), vouched_for=tracker is not None):
+            if not store.looks_complete(step, vouched_for=tracker is not None):
                 message = f"{store.path(step)} is incomplete, and was left as it is"
-                event_log.event("checkpoint_skipped", message, "warning", step=step)
+                event_log.write(events.CheckpointSkipped(message, step=step))
                 continue
         elif why := store.damage(step):
             discard(store, step, why, event_log)
             continue
         if parts and parts[0] > step:
             message = f"Going on from step {step}, though step {parts[0]} is in parts. {advice}"
-            event_log.event("checkpoint_skipped", message, "warning", step=parts[0])
+            event_log.write(events.CheckpointSkipped(message, step=parts[0]))
         try:
             store.track(step)
         except OSError:
             # The bundled trainer is told its step, but Megatron would load another.
-            if job.kind == "megatron" and tracker != str(step):
+            if is_megatron and tracker != str(step):
                 raise
         return Resume(source="disk", step=step)
     if parts:
@@ -86,7 +63,7 @@ def choose(
             "--ckpt-dir. To start over, delete the parts"
         )
     if had_checkpoints:
-        flag = "--save" if job.kind == "megatron" else "--ckpt-dir"
+        flag = "--save" if is_megatron else "--ckpt-dir"
         raise NothingToResume(
             f"No usable checkpoint is left in {store.folder}, and starting again from step 0 "
             f"would overwrite the run. Restore one, or choose another {flag}"

@@ -1,35 +1,17 @@
-"""What the controller knows, kept where a successor can find it."""
-
-import contextlib
-import secrets
-import time
-from enum import StrEnum
-from pathlib import Path
+"""What the controller knows."""
 
 from pydantic import BaseModel, ValidationError
 
-from failslow.config.job import Job
-from failslow.protocol.capabilities import TrainerInfo, bundled_info
-from failslow.protocol.orders import Drill, Order, Resume
+from failslow.control.transitions import JobState, Progress
+from failslow.protocol.capabilities import Capabilities, TrainerInfo
+from failslow.protocol.orders import Directives, Drill, Order, Resume
 from failslow.protocol.requests import Request
 from failslow.storage.checkpoints import CheckpointStore
-from failslow.storage.files import patiently, write_atomically
+from failslow.storage.files import patiently
+from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
 
 _MAX_FALLBACKS = 4
-_RECORD = "record.json"
-
-
-class ControllerStart(BaseModel):
-    """What node 0's agent tells the controller."""
-
-    job: Job
-    agent: str
-    run_name: str
-    redis_host: str
-    redis_port: int
-    log_folder: Path
-    memory_folder: Path
 
 
 class RunState(BaseModel):
@@ -55,23 +37,10 @@ class RunState(BaseModel):
     def save(self, store: CheckpointStore) -> bool:
         """False if that failed. Checkpoints carry their plan too, so it costs little."""
         try:
-            write_atomically(store.private / "state.json", self.model_dump_json(), durable=False)
+            store.write_private("state.json", self.model_dump_json())
         except OSError:
             return False
         return True
-
-
-class JobState(StrEnum):
-    GATHERING = "waiting"
-    """For nodes, for the last workers to be gone, or out a back-off."""
-    STARTING = "starting"
-    RUNNING = "running"
-    STOPPING = "stopping"
-    DIAGNOSING = "diagnosing"
-    CLEARING = "restarting"
-    FINISHING = "finishing"
-    """The --on-success command is running."""
-    ENDED = "finished"
 
 
 class Ending(BaseModel):
@@ -96,7 +65,16 @@ class Divergence(BaseModel):
     """The job has gone back to its last good state for it."""
 
 
-class ControllerState(BaseModel):
+class Reconfiguration(BaseModel):
+    """A request that is under way."""
+
+    request: Request
+    progress: Progress = Progress.PREPARE
+    target: Plan | None = None
+    """Asked for, but not yet proven by a step."""
+
+
+class ControllerState(BaseModel, extra="forbid"):
     """Kept in node 0's memory folder, for a controller that takes over after a crash.
 
     Its times are on the host's monotonic clock.
@@ -108,15 +86,15 @@ class ControllerState(BaseModel):
     not_before: float = 0
     plan: Plan
     """In force."""
-    target: Plan | None = None
-    """Asked for, but not yet proven by a step."""
     fallbacks: list[Plan] = []
     """The plans that led to it, for when it runs out of memory. The latest is last."""
     healthy_plan: Plan | None = None
-    """The planner's healthy plan."""
     operator_pinned: bool = False
     """An operator chose the plan."""
+    expected: TrainerInfo
+    """As far as the command line tells."""
     trainer_info: TrainerInfo | None = None
+    """None until it is known for sure."""
     resume: Resume = Resume()
     reason: str = "start"
     """Why the next, or the current, generation was started."""
@@ -151,7 +129,7 @@ class ControllerState(BaseModel):
     timed_until: int = 0
     """Kernels are timed up to this step, to catch a stuck GPU if it sticks again."""
     queue: list[Request] = []
-    active: Request | None = None
+    reconfiguration: Reconfiguration | None = None
     stops: list[Request] = []
     """Operators' stops that have no answer yet."""
     ending: Ending | None = None
@@ -161,97 +139,54 @@ class ControllerState(BaseModel):
     def generation(self) -> int:
         return self.order.launch.generation if self.order.launch else 0
 
+    @property
+    def capabilities(self) -> Capabilities:
+        return (self.trainer_info or self.expected).capabilities
+
+    @property
+    def topology(self) -> Topology:
+        return (self.order.launch or self.expected).topology
+
+    @property
+    def active(self) -> Request | None:
+        return self.reconfiguration.request if self.reconfiguration else None
+
+    @property
+    def target(self) -> Plan | None:
+        return self.reconfiguration.target if self.reconfiguration else None
+
+    def marks(self) -> tuple[object, ...]:
+        """They change whenever a successor would need to know. Comparing it whole is slow."""
+        under_way = self.reconfiguration and (self.active, self.reconfiguration.progress)
+        steps = (self.step, self.saved_step)
+        requests = (tuple(self.queue), len(self.stops), under_way, self.ending)
+        return (self.order.serial, self.job_state, self.operator_pinned, steps, requests)
+
+    def run_state(self, nnodes: int) -> RunState:
+        # A requeued job gets other hardware, which the old plan knows nothing of.
+        requeued = self.ending and self.ending.excluded_hosts and not self.operator_pinned
+        return RunState(
+            run_name=self.order.run_name,
+            nnodes=nnodes,
+            plan=Plan() if requeued else self.plan,
+            home=None if requeued else self.healthy_plan,
+            held=self.operator_pinned,
+            ended=self.job_state == JobState.ENDED,
+        )
+
     def adopt(self, plan: Plan) -> None:
         """It has made a step. Going back to an earlier plan drops those that came after it."""
         earlier = [*self.fallbacks, self.plan, plan]
         self.fallbacks = earlier[: earlier.index(plan)][-_MAX_FALLBACKS:]
-        self.plan, self.target = plan, None
+        self.plan = plan
 
     def instruct(self, **changes: object) -> None:
-        if any(getattr(self.order, name) != value for name, value in changes.items()):
-            self.order = self.order.model_copy(update={"serial": self.order.serial + 1, **changes})
+        """Change the order. Raises ValidationError for a value that no order can have."""
+        order = self.order
+        if any(getattr(order, name) != value for name, value in changes.items()):
+            self.order = Order.model_validate(vars(order) | changes | {"serial": order.serial + 1})
 
     def direct(self, **changes: object) -> None:
         old = self.order.directives
-        self.instruct(directives=old.model_copy(update={"serial": old.serial + 1, **changes}))
-
-
-def plan_to_resume(saved: Plan, trainer_info: TrainerInfo | None) -> Plan:
-    """The saved division of work, where it fits today's job. A script's hooks check their own."""
-    if trainer_info is None:
-        return Plan(saved.layers, saved.micro_batches)
-
-    def fitting(old: tuple[int, ...], default: tuple[int, ...]) -> tuple[int, ...]:
-        return (
-            old
-            if (len(old), sum(old)) == (len(default), sum(default)) and min(old) > 0
-            else default
-        )
-
-    return Plan(
-        fitting(saved.layers, trainer_info.plan.layers),
-        fitting(saved.micro_batches, trainer_info.plan.micro_batches),
-    )
-
-
-class StateKeeper:
-    """Takes up the record that node 0 or a crashed controller left, and saves it as it changes."""
-
-    def __init__(self, start: ControllerStart) -> None:
-        self._start, self._path = start, start.memory_folder / _RECORD
-        self._saved: tuple[object, ...] = ()
-        self.state = ControllerState.model_validate_json(self._path.read_bytes())
-
-    def save(self) -> None:
-        state = self.state
-        # Comparing it whole would be much of a large job's work.
-        marks = (
-            *(
-                state.order.serial,
-                state.job_state,
-                state.step,
-                state.operator_pinned,
-                state.saved_step,
-            ),
-            *(len(state.queue), len(state.stops), state.active, state.ending),
-        )
-        if marks != self._saved:
-            self._saved = marks
-            with contextlib.suppress(OSError):
-                write_atomically(self._path, state.model_dump_json(), durable=False)
-
-    def run_state(self) -> RunState:
-        state = self.state
-        # A requeued job gets other hardware, which the old plan knows nothing of.
-        requeued = state.ending and state.ending.excluded_hosts and not state.operator_pinned
-        return RunState(
-            run_name=self._start.run_name,
-            nnodes=self._start.job.nnodes,
-            plan=Plan() if requeued else state.plan,
-            home=None if requeued else state.healthy_plan,
-            held=state.operator_pinned,
-            ended=state.job_state == JobState.ENDED,
-        )
-
-
-def begin_record(start: ControllerStart) -> None:
-    """Call while the checkpoint folder is known to work: no controller needs it to start."""
-    store, trainer_info = CheckpointStore(start.job.ckpt_dir), bundled_info(start.job)
-    token = secrets.token_hex(8)
-    store.write_token(token)
-    earlier = RunState.load(store)
-    steps = patiently(store.steps)
-    manifest = next(filter(None, map(store.manifest, steps)), None)
-    saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
-    state = ControllerState(
-        # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
-        order=Order(serial=time.time_ns() // 1000, run_name=start.run_name, folder_token=token),
-        entered_at=time.monotonic(),
-        plan=plan_to_resume(saved, trainer_info),
-        healthy_plan=earlier.home if earlier else None,
-        operator_pinned=bool(earlier and earlier.held),
-        trainer_info=trainer_info,
-        saved_step=max(steps, default=0),
-        reason="resume" if manifest else "start",
-    )
-    (start.memory_folder / _RECORD).write_text(state.model_dump_json())
+        fields = vars(old) | changes | {"serial": old.serial + 1}
+        self.instruct(directives=Directives.model_validate(fields))

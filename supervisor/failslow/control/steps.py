@@ -13,6 +13,7 @@ from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.orders import Directives
 from failslow.protocol.reports import Memberships, StepSummary
 from failslow.topology.layout import Topology
+from failslow.topology.placement import Device
 from failslow.topology.split import Plan
 
 # How far a late node may fall behind before steps go on without it.
@@ -32,6 +33,7 @@ class StepJoiner:
         self._topology, self._nnodes = topology, nnodes
         most_waiting = min(_MAX_WAITING_STEPS, max(8, _MAX_WAITING_SUMMARIES // nnodes))
         self._steps = StepCollector[StepSummary](nnodes, most_waiting, _PATIENCE_SECONDS, after)
+        self.devices: tuple[Device, ...] = ()
         self._micro_batches: dict[int, tuple[int, ...]] = {}
 
     def note(self, directives: Directives) -> None:
@@ -85,6 +87,7 @@ class StepJoiner:
             ranks=ranks.take(ranks["rank"].argsort()),
             traffic=np.frombuffer(b"".join(part.traffic for part in parts), TRAFFIC_ROW),
             communicators=self.table.communicators,
+            devices=self.devices,
         )
         ended_at = max(part.ended_at for part in parts)
         loss = mean_loss(part.loss for part in parts)

@@ -1,6 +1,5 @@
-"""Watch a generation's nodes for hangs and losses, and put what happens to them into words."""
+"""Watch a generation for hangs and lost nodes, and name the rank that the others wait for."""
 
-import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
@@ -14,11 +13,10 @@ from failslow.control.timing_windows import STEPS_TIMED_AFTER_A_HANG
 from failslow.measure.step import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks
-from failslow.protocol.reports import Failure, NodeStatus, Workers
+from failslow.protocol import events
+from failslow.protocol.reports import Workers
 from failslow.runlog.event_log import EventLog
-from failslow.topology.split import Plan
 
-_WAITING_NOTICE_SECONDS = 15
 _WRITING_STATE = ("save", "handover")
 
 
@@ -32,84 +30,21 @@ class Watchdog:
         communicators: Callable[[], Mapping[int, Communicator]],
         now: float,
     ) -> None:
-        self._job, self._state, self._membership, self._event_log = (
-            job,
-            state,
-            membership,
-            event_log,
-        )
+        self._job, self._state = job, state
+        self._membership, self._event_log = membership, event_log
         self._communicators = communicators
         self.deadlines = Deadlines(job.settings, now)
         self._overdue = self._advice = ""
-        self._warned_of_hang = self._warned_of_folder = self._saving = False
-        self._waiting_notices = 0
-
-    def waiting_for(self, absent: list[int], seconds: float) -> None:
-        if absent and seconds > _WAITING_NOTICE_SECONDS * 2**self._waiting_notices:
-            self._waiting_notices += 1
-            message = f"Waiting for node rank(s) {absent}"
-            self._event_log.event("nodes_missing", message, "warning", nodes=absent)
-
-    def launching(self, nodes: Sequence[NodeStatus], shared: bool) -> None:
-        state, self._waiting_notices = self._state, 0
-        self._event_log.amend({"hosts": [node.host for node in nodes]})
-        if not shared and not self._warned_of_folder and self._job.kind != "script":
-            self._warned_of_folder = True
-            apart = [index for index, node in enumerate(nodes) if not node.shares_checkpoints]
-            message = (
-                f"Node(s) {apart} do not share {self._job.ckpt_dir} with node 0, so a crash will "
-                "lose the run. Give --ckpt-dir a folder that all nodes share"
-            )
-            self._event_log.event("checkpoints_not_shared", message, "warning", nodes=apart)
-        hooked = self._job.kind != "script"
-        if state.resume.source == "nothing" and state.furthest_step and hooked:
-            message = f"No checkpoint exists, so {state.furthest_step} steps must be made again"
-            self._event_log.event("restarting_from_scratch", message, "warning")
-
-    def learn_trainer(self, workers: Sequence[Workers | None]) -> None:
-        """Announce the generation as soon as its layers and its first step are known."""
-        state, launch = self._state, self._state.order.launch
-        assert launch
-        trainer_info = next(
-            (each.trainer_info for each in workers if each and each.trainer_info), None
-        )
-        if trainer_info and not self._job.trainer and trainer_info != state.trainer_info:
-            state.trainer_info = trainer_info
-            if not state.stepped:
-                state.step = trainer_info.step
-            plan = dataclasses.replace(trainer_info.plan, placement=launch.plan.placement)
-            if state.target is None and not state.stepped:
-                state.plan = plan
-            self._event_log.amend({"layout": dataclasses.asdict(trainer_info.topology)})
-        will_tell = self._job.kind == "megatron" or (
-            self._job.kind == "script" and state.trainer_info
-        )
-        if not state.announced and (trainer_info or state.stepped or not will_tell):
-            state.announced = True
-            self._announce(
-                state.target or state.plan,
-                trainer_info.step if trainer_info else launch.resume.step,
-            )
-
-    def _announce(self, plan: Plan, step: int) -> None:
-        state = self._state
-        split = f" with layers {list(plan.layers)}" if plan.layers else ""
-        self._event_log.event(
-            "generation_started",
-            f"Generation {state.generation} starts after step {step}{split}: {state.reason}",
-            generation=state.generation,
-            step=step,
-            reason=state.reason,
-            source=state.order.launch.resume.source if state.order.launch else "nothing",
-            hosts=[status.host if status else "" for status in self._membership.statuses()],
-            **dataclasses.asdict(plan),
-        )
+        self._warned_of_hang = self._saving = False
 
     def look(self, workers: Sequence[Workers | None], now: float) -> Literal["lost", "hang"] | None:
         state, heard = self._state, [each for each in workers if each]
         assert state.order.launch
-        hooked = state.trainer_info.resumes if state.trainer_info else self._job.kind != "script"
-        if not self._job.trainer and any(w.stopped and w.stopped.finished for w in heard):
+        capabilities = state.capabilities
+        hooked = capabilities.resumes
+        if not capabilities.exits_after_training and any(
+            w.stopped and w.stopped.finished for w in heard
+        ):
             # Nothing tells how long the script's work after its training loop should take.
             return "lost" if self._membership.absent(now) else None
         # Loading a checkpoint can take far longer than a start without one.
@@ -121,7 +56,7 @@ class Watchdog:
         phases = phases or {start_up}
         self.deadlines.observe(activity, phases, now)
         # A script's own saves are known only as a phase.
-        if self._job.kind == "script" and self._saving and "save" not in phases and state.stepped:
+        if not capabilities.uses_folder and self._saving and "save" not in phases and state.stepped:
             state.durable_at = now
         self._saving = "save" in phases
 
@@ -178,7 +113,7 @@ class Watchdog:
     def _kill_after(self, phase: str, now: float) -> float:
         state, launch = self._state, self._state.order.launch
         assert launch
-        unshared = not launch.shared_checkpoints and self._job.kind != "script"
+        unshared = not launch.shared_checkpoints and state.capabilities.uses_folder
         if not state.stepped:
             # The state that the workers began with is kept until they have made a step.
             at_risk = 0.0
@@ -200,7 +135,7 @@ class Watchdog:
         """Once for each pause. `late` is the phase that has passed its deadline, if any has."""
         if late and not self._warned_of_hang:
             message = f"{self._no_progress(late, now)}. {advice}"
-            self._event_log.event("hang_suspected", message, "warning", ranks=ranks)
+            self._event_log.write(events.HangSuspected(message, ranks=ranks))
         self._warned_of_hang = bool(late)
 
     def name_hang(self, workers: Sequence[Workers | None]) -> None:
@@ -217,36 +152,4 @@ class Watchdog:
         story = f"{self._overdue}: {blame if ranks else 'no rank stands out'}"
         stacks = f"stacks are in {self._event_log.folder.name[:-1]}*"
         self._state.suspicion = f"{story} ({stacks}){self._advice}"
-        self._event_log.event("hang_detected", self._state.suspicion, "warning", ranks=ranks)
-
-    def name_failure(
-        self, workers: Sequence[Workers | None], absent: list[int]
-    ) -> tuple[str, Failure | None]:
-        """The first failure, and not its echoes, in a sentence."""
-        state, job = self._state, self._job
-        failures = [failure for each in workers if each for failure in each.failures]
-        first = min(failures, key=lambda f: (f.cause == "echo", f.time), default=None)
-        if absent:
-            assert state.order.launch
-            slots = (n * job.nproc_per_node + i for n in absent for i in range(job.nproc_per_node))
-            ranks = sorted(map(state.order.launch.plan.rank_in, slots))
-            hosts = [status.host for node in absent if (status := self._membership.status(node))]
-            story = f"Node(s) {absent} ({', '.join(hosts)}) went silent"
-            self._event_log.event(
-                "worker_failed", story, "warning", ranks=ranks, nodes=absent, reason=story
-            )
-            return story, None
-        if state.suspicion or not first:
-            return state.suspicion or "Some workers stopped while others went on", None
-        who = "The workers' launch" if first.rank is None else f"Rank {first.rank}"
-        story = f"{who} failed: {first.summary} (see {first.log})"
-        self._event_log.event(
-            "worker_failed",
-            story,
-            "warning",
-            ranks=[] if first.rank is None else [first.rank],
-            reason=first.summary,
-            log=first.log,
-            lines=first.lines,
-        )
-        return story, first
+        self._event_log.write(events.HangDetected(self._state.suspicion, ranks=ranks))

@@ -11,6 +11,7 @@ from typing import Literal
 
 import numpy as np
 
+from failslow.topology.placement import Device
 from failslow.topology.split import Plan
 
 RANK_ROW = np.dtype(
@@ -109,6 +110,8 @@ class Step:
     """TRAFFIC_ROW records."""
     communicators: Mapping[int, Communicator] = field(default_factory=dict)
     """The same object from step to step, until the job's communicators change."""
+    devices: tuple[Device, ...] = ()
+    """By slot, and the same object until they change. Empty where the hardware is unknown."""
 
 
 def sampled_ms(step: Step, rows: np.ndarray) -> float:

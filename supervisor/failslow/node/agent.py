@@ -266,6 +266,7 @@ class Agent:
             master_seen_as=master_seen_as,
             fingerprint=self._job.fingerprint() if self._node is None else None,
             arguments=self._job.comparable_arguments() if self._node is None else None,
+            gpus=self._site.sensors.uuids,
             order_seen=self._order.serial,
             warm=not self._standby_pool or self._standby_pool.warm,
             cannot_warm=self._standby_pool.problem if self._standby_pool else "",

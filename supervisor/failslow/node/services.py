@@ -9,7 +9,7 @@ import structlog
 
 from failslow.bus.access import PASSWORD_VARIABLE
 from failslow.bus.server import RedisServer
-from failslow.control.state import ControllerStart
+from failslow.control.state_file import ControllerStart
 from failslow.node.loop import Loop
 from failslow.node.network import is_free
 from failslow.node.workers.output import OutputPipe
@@ -101,7 +101,7 @@ class Services:
             path.write_text(self._start.model_dump_json())
         self._controller.began()
         self._loop.spawn(
-            [sys.executable, "-P", "-m", "failslow.control.controller", str(path)],
+            [sys.executable, "-P", "-m", "failslow.control.controller_process", str(path)],
             self._controller_died,
             {**os.environ, PASSWORD_VARIABLE: self._server.password or ""},
             service=True,

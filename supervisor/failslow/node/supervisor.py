@@ -15,7 +15,8 @@ from failslow.bus.server import RedisServer, plan_server
 from failslow.config.job import Job
 from failslow.config.settings import port_range
 from failslow.console import Console
-from failslow.control.state import ControllerStart, RunState, begin_record
+from failslow.control.state import RunState
+from failslow.control.state_file import ControllerStart, begin_state
 from failslow.errors import UserError
 from failslow.node import checkup, guardian, memory_folder
 from failslow.node.agent import Agent
@@ -25,6 +26,7 @@ from failslow.node.services import Services
 from failslow.node.uplink import Uplink
 from failslow.node.workers.environment import base_environment
 from failslow.probe.library import probe_path
+from failslow.protocol.capabilities import expected_capabilities, expected_trainer
 from failslow.runlog import folder as log_folders
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import require_writable
@@ -74,11 +76,11 @@ def supervise(job: Job) -> NoReturn:
 
 
 def _check_node(job: Job) -> None:
-    if job.device == "cuda" and job.kind != "script" and checkup.torch_lacks_cuda():
+    if job.device == "cuda" and expected_capabilities(job).hooked and checkup.torch_lacks_cuda():
         raise UserError(checkup.CPU_TORCH)
     require_writable(job.logdir, "--logdir")
-    if job.trainer:
-        CheckpointStore(job.ckpt_dir).check_model(job.trainer.model_identity())
+    if identity := job.model_identity():
+        CheckpointStore(job.ckpt_dir).check_model(identity)
     require_writable(job.ckpt_dir, "--ckpt-dir")
     if (ports := job.settings.master_port) and job.node_rank == 0:
         if not any(map(is_free, port_range(ports))):
@@ -147,7 +149,7 @@ def _host_control_plane(
         memory_folder=memory,
     )
     try:
-        begin_record(start)
+        begin_state(start)
     except OSError as error:
         lease.release()
         raise UserError(
@@ -159,8 +161,8 @@ def _host_control_plane(
 def _take_lease(job: Job, store: CheckpointStore) -> Lease:
     try:
         lease = Lease(store.private, job.settings.node_timeout)
-        steps = store.steps()
-        if job.settings.fresh_if_finished and job.trainer and steps[:1] >= [job.trainer.iter]:
+        steps, last = store.steps(), expected_trainer(job).total_steps
+        if job.settings.fresh_if_finished and last and steps[:1] >= [last]:
             lease.release()
             aside = job.ckpt_dir.with_name(f"{job.ckpt_dir.name}.{time.strftime('%Y%m%d_%H%M%S')}")
             job.ckpt_dir.rename(aside)

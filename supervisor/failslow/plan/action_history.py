@@ -3,7 +3,8 @@
 from collections import Counter, defaultdict, deque
 from statistics import median
 
-from failslow.plan.decision import Action, AllowedActions, Decision
+from failslow.plan.decision import AllowedActions, Decision
+from failslow.protocol.actions import RESTARTS, Action
 
 CALM_STEPS = 300
 MAX_PATIENCE = 1024
@@ -25,9 +26,9 @@ class ActionHistory:
             self._calm_since = self._steps
             self.patience = max(self.patience // 2, 1)
 
-    def note_pause(self, action: str, pause_ms: float) -> None:
+    def note_pause(self, action: Action, pause_ms: float) -> None:
         if 0 <= pause_ms < float("inf"):
-            self._pauses["repartition" if action == "reassign" else action].append(pause_ms)
+            self._pauses["repartition" if action in RESTARTS else action].append(pause_ms)
 
     def note_move(self, round_trip: bool) -> None:
         self._calm_since = self._steps

@@ -1,11 +1,9 @@
 """What the policy is told it may do, and what it decides."""
 
 from dataclasses import dataclass
-from typing import Literal
 
+from failslow.protocol.actions import Action
 from failslow.topology.split import Plan
-
-Action = Literal["wait", "rebalance", "repartition", "reassign", "replace", "requeue"]
 
 
 @dataclass(frozen=True)

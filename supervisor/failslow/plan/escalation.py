@@ -5,10 +5,11 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from failslow.plan.action_history import ActionHistory
-from failslow.plan.decision import Action, AllowedActions, Decision, permitted, repays
+from failslow.plan.decision import AllowedActions, Decision, permitted, repays
 from failslow.plan.faults import Fault
 from failslow.plan.remedies import Remedies
 from failslow.plan.wording import duration, outlook
+from failslow.protocol.actions import Action
 from failslow.topology.split import Plan
 
 MIN_GAIN_FOR_NODES = {"replace": 0.05, "requeue": 0.1}

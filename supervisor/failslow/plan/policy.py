@@ -15,6 +15,7 @@ from failslow.plan.remedies import MIN_GAIN, Remedies
 from failslow.plan.track import WINDOW
 from failslow.plan.trial import Trial
 from failslow.plan.wording import duration, outlook
+from failslow.protocol.actions import Action
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan, even_split
 
@@ -148,7 +149,7 @@ class Policy:
         self._faults.forget()
         self._estimator.forget_devices()
 
-    def note_pause(self, action: str, pause_ms: float) -> None:
+    def note_pause(self, action: Action, pause_ms: float) -> None:
         """A pause that was measured on an operator's request."""
         self._history.note_pause(action, pause_ms)
 

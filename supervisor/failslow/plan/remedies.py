@@ -3,13 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from failslow.plan.decision import Action, AllowedActions, Decision, action_between
+from failslow.plan.decision import AllowedActions, Decision, action_between
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault
 from failslow.plan.links import exchanges
 from failslow.plan.model import Model, completed, slots_of
 from failslow.plan.placement import best_placement
 from failslow.plan.search import best_micro_batches, best_plan
+from failslow.protocol.actions import Action
 from failslow.topology.split import Plan
 
 MIN_GAIN = 0.015

@@ -1,7 +1,34 @@
-"""What can be done to a job."""
+"""What can be done to a job. Requests, the planner's decisions and refusals all use these names."""
 
 from typing import Literal
 
-Remedy = Literal[
-    "stop", "save", "restart", "repartition", "handover", "rebalance", "reassign", "test"
+Action = Literal[
+    "stop",
+    "save",
+    "restart",
+    "repartition",
+    "handover",
+    "rebalance",
+    "reassign",
+    "test",
+    "replace",
+    "requeue",
+    "release",
+    "inject",
+    "wait",
 ]
+
+REFUSABLE: tuple[Action, ...] = (
+    "stop",
+    "save",
+    "restart",
+    "repartition",
+    "handover",
+    "rebalance",
+    "reassign",
+    "test",
+)
+"""What the trainer has a say in."""
+RESTARTS: tuple[Action, ...] = ("restart", "repartition", "reassign")
+"""New workers on the same nodes."""
+NODE_MOVES: tuple[Action, ...] = ("replace", "requeue")

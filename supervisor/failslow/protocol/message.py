@@ -1,9 +1,20 @@
 """What all messages have in common."""
 
-from pydantic import BaseModel, ConfigDict
+from typing import Annotated
+
+from pydantic import BaseModel, ConfigDict, PlainSerializer
+
+from failslow.topology.layout import Topology
+
+Layout = Annotated[Topology, PlainSerializer(Topology.as_layout)]
+"""A topology in a stored file or in `status`."""
 
 
 class Message(BaseModel):
     model_config = ConfigDict(
-        frozen=True, ser_json_bytes="base64", val_json_bytes="base64", ser_json_inf_nan="constants"
+        frozen=True,
+        extra="forbid",
+        ser_json_bytes="base64",
+        val_json_bytes="base64",
+        ser_json_inf_nan="constants",
     )

@@ -11,6 +11,7 @@ from pydantic import Field
 
 from failslow.measure.step import HardwareTest
 from failslow.protocol.message import Message
+from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
 
 
@@ -53,6 +54,8 @@ class Resume(Message):
 
 class Launch(Message):
     generation: int
+    topology: Topology
+    """As the workers report it. Until they have, that of the last launch or of the command line."""
     plan: Plan
     resume: Resume
     rendezvous_addr: str

@@ -1,9 +1,10 @@
 """What agents tell the controller. A status says how a node stands, and never what has changed."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, TypeAdapter, model_validator
 
+from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.message import Message
 
@@ -99,6 +100,8 @@ class NodeStatus(Message):
     """Sent until the agent is a member."""
     arguments: tuple[str, ...] | None = None
     """The script's, with secrets hashed. Sent as long as the fingerprint."""
+    gpus: tuple[str, ...] = ()
+    """Their UUIDs. More ranks than GPUs take them in turn."""
     order_seen: int = 0
     warm: bool = False
     """New workers could start at once."""
@@ -159,13 +162,29 @@ class Timings(Message):
 
 
 class Notice(Message):
-    """Something for the job's event log."""
+    """An event on its way to the job's log."""
 
     kind: Literal["notice"] = "notice"
     event: str
     message: str
     warning: bool = False
+    """Shown as one, though the event usually is not."""
     fields: dict[str, int | float | str | tuple[int, ...]] = Field(default_factory=dict)
+
+    @classmethod
+    def of(cls, event: events.Event, warning: bool = False) -> Self:
+        return cls(event=event.name, message=event.message, warning=warning, fields=event.fields())
+
+    def unpack(self) -> events.Event:
+        return events.BY_NAME[self.event](self.message, **self.fields)
+
+    @model_validator(mode="after")
+    def _is_an_event(self) -> Self:
+        try:
+            self.unpack()
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"no event has this name and these fields: {error}") from error
+        return self
 
 
 Report = NodeStatus | StepSummary | Memberships | Timings | Notice

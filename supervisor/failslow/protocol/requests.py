@@ -5,6 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from failslow.protocol.actions import Action
 from failslow.protocol.message import Message
 from failslow.protocol.orders import Drill
 from failslow.topology.split import Plan
@@ -12,7 +13,7 @@ from failslow.topology.split import Plan
 
 class Request(Message):
     id: str = Field(default_factory=lambda: secrets.token_hex(8), pattern=r"^[\w-]{1,64}$")
-    action: Literal["restart", "rebalance", "stop", "release", "drain", "requeue", "inject"]
+    action: Action
     source: Literal["keys", "command", "planner"] = "command"
     change: Plan = Plan()
     """Empty fields stay as they are."""

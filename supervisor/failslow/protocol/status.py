@@ -3,8 +3,7 @@
 import datetime
 
 from failslow.measure.step import Episode
-from failslow.protocol.message import Message
-from failslow.topology.layout import Topology
+from failslow.protocol.message import Layout, Message
 
 
 class Worker(Message):
@@ -23,7 +22,7 @@ class Status(Message):
     generation: int
     step: int
     total_steps: int | None
-    layout: Topology
+    layout: Layout
     layers: tuple[int, ...]
     micro_batches: tuple[int, ...]
     placement: tuple[int, ...]

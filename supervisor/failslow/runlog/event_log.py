@@ -10,6 +10,7 @@ from typing import Any
 import structlog
 
 from failslow.measure.step import FinishedStep
+from failslow.protocol import events
 from failslow.runlog.folder import amend, timestamp
 from failslow.runlog.writer import BackgroundWriter
 from failslow.system.background import Background
@@ -42,12 +43,13 @@ class EventLog:
         self.event_listeners: list[Callable[[Entry], None]] = []
         self.step_listeners: list[Callable[[Entry], None]] = []
 
-    def event(self, event: str, message: str, level: str | None = "info", /, **fields: Any) -> None:
-        """`level` None keeps the message off the console."""
-        entry = fields | {"event": event, "timestamp": timestamp(time.time()), "message": message}
+    def write(self, event: events.Event, level: events.Level | None = None) -> None:
+        """`level` replaces the event's own."""
+        stamp = timestamp(time.time())
+        entry = event.fields() | {"event": event.name, "timestamp": stamp, "message": event.message}
         self._events.write(_line(entry))
-        if level:
-            getattr(log, level)(message)
+        if (level := level or event.level) != "quiet":
+            getattr(log, level)(event.message)
         for listener in self.event_listeners:
             listener(entry)
 
@@ -61,7 +63,7 @@ class EventLog:
             message = (
                 f"{self.folder} does not answer. Training goes on, and its logs wait in memory"
             )
-            self.event("logs_stalled", message, "warning")
+            self.write(events.LogsStalled(message))
         self._stalled = blocked
 
     def step(self, finished: FinishedStep) -> None:

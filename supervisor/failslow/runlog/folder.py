@@ -1,7 +1,6 @@
 """Make a node's folder in the log folder, and describe the run in it."""
 
 import contextlib
-import dataclasses
 import datetime
 import importlib.metadata
 import json
@@ -43,7 +42,7 @@ def node_folder(logdir: Path, run_name: str, node: int) -> Path:
 def describe(job: Job) -> dict[str, Any]:
     """The resolved settings, fit to be shown."""
     return job.model_dump(mode="json", exclude={"notes", "topology"}) | {
-        "layout": dataclasses.asdict(job.topology),
+        "layout": job.topology.as_layout(),
         "settings": redaction.settings_without_secrets(job.settings),
         "trainer": job.trainer and redaction.settings_without_secrets(job.trainer),
         "script": redaction.script_without_secrets(job.script),

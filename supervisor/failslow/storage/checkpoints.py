@@ -16,8 +16,8 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from failslow.errors import UserError
+from failslow.protocol.message import Layout
 from failslow.storage.files import names_in, patiently, sync, write_atomically
-from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
 
 FORMAT = 1
@@ -40,7 +40,7 @@ class Manifest(BaseModel):
     format: int = FORMAT
     step: int
     model: dict[str, Any]
-    layout: Topology
+    layout: Layout
     plan: Plan
     files: dict[str, FileSum]
     any_split: bool = True
@@ -103,6 +103,39 @@ class CheckpointStore:
             if (size := file.stat().st_size) != expected.size:
                 return f"{name} has {size} bytes in place of {expected.size}"
         return None
+
+    def tracker(self) -> str | None:
+        """What Megatron's tracker file says, if there is one."""
+        try:
+            return (self.folder / TRACKER).read_text(errors="replace").strip()
+        except FileNotFoundError:
+            return None
+
+    def has_manifest(self, step: int) -> bool:
+        return (self.path(step) / MANIFEST).exists()
+
+    def looks_complete(self, step: int, vouched_for: bool) -> bool:
+        """For one that Megatron wrote alone. It touches its tracker only after a save, so even a
+        torn tracker vouches for that."""
+        folder = self.path(step)
+        if any(folder.glob("mp_rank_*")):
+            return vouched_for
+        # PyTorch's distributed formats write their index last.
+        indexed = (folder / ".metadata").is_file()
+        return indexed or (vouched_for and (folder / "metadata.json").exists())
+
+    def steps_in_parts(self) -> list[int]:
+        """Saved by nodes that share no folder, newest first."""
+        return CheckpointStore(self.folder / "parts").steps()
+
+    def has_set_aside(self) -> bool:
+        return any(".damaged-" in name for name in names_in(self.folder))
+
+    def private_names(self) -> list[str]:
+        return names_in(self.private)
+
+    def write_private(self, name: str, text: str) -> None:
+        write_atomically(self.private / name, text, durable=False)
 
     def set_aside(self, step: int) -> Path:
         target = self.path(step).with_suffix(f".damaged-{time.time_ns()}")

@@ -20,14 +20,17 @@ class Background:
     def backlog(self) -> int:
         return self._jobs.qsize()
 
-    def submit(self, job: Callable[[], Result]) -> Future[Result]:
+    def submit(self, job: Callable[[], Result], patience: float = 0) -> Future[Result]:
+        """It waits up to `patience` seconds for the job to be done."""
         future: Future[Result] = Future()
         self._jobs.put((job, future))
+        if patience:
+            wait([future], patience)
         return future
 
     def flush(self, seconds: float) -> bool:
         """False if the work so far is still not done after this long."""
-        return bool(wait([self.submit(lambda: None)], seconds).done)
+        return self.submit(lambda: None, seconds).done()
 
     def _work(self) -> None:
         while True:

@@ -8,13 +8,13 @@ class Plan:
     """A division of work. An empty field is unknown, or is the default."""
 
     layers: tuple[int, ...] = ()
-    """Transformer layers on each pipeline stage."""
+    """The split: transformer layers in each model chunk, in the model's order."""
     micro_batches: tuple[int, ...] = ()
     """Micro-batches that each replica runs in a step."""
     placement: tuple[int, ...] = ()
     """The slot that runs each rank, where slot = node rank × ranks per node + local rank.
 
-    Empty means that rank N runs in slot N. A slot is a device: slowness stays with it.
+    Empty means that rank N runs in slot N.
     """
 
     def slot_of(self, rank: int) -> int:

@@ -80,6 +80,9 @@ def _unusable(what: str, error: Exception) -> UserError:
 class Sensors:
     def __init__(self, gpus: list[Any]) -> None:
         self._gpus = gpus
+        self.uuids: tuple[str, ...] = ()
+        with contextlib.suppress(nvml.NVMLError):
+            self.uuids = tuple(map(nvml.nvmlDeviceGetUUID, gpus))
         self._read_at = 0.0
         self._host: dict[str, float] = {}
         self._by_gpu: list[dict[str, float]] = []

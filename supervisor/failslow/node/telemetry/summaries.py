@@ -14,6 +14,7 @@ from failslow.measure.step import MAX_COUNT, RANK_ROW, mean_loss, rank_rows
 from failslow.measure.step_collector import StepCollector
 from failslow.node.telemetry.sensors import Sensors
 from failslow.probe.monitor import CallMonitor
+from failslow.protocol import events
 from failslow.protocol.reports import Memberships, Notice, Report, StepSummary
 from failslow.protocol.worker_messages import StepReport
 
@@ -77,7 +78,7 @@ class Telemetry:
         if calls == 0 and expected and not self._warned_of_silence:
             self._warned_of_silence = True
             self._warn(
-                "probe_silent",
+                events.ProbeSilent,
                 "the probe saw no calls. If NCCL is linked statically, --device-timing can "
                 "still see it",
             )
@@ -94,7 +95,7 @@ class Telemetry:
         """`clean`: every rank ended well, so none died in a step that it has not reported."""
         self._pass_on(self._open.flush() if clean else self._open.flush_after_crash())
         if dropped := self._ask(CallMonitor.dropped):
-            self._warn("probe_dropped", f"full rings dropped {dropped} records")
+            self._warn(events.ProbeDropped, f"full rings dropped {dropped} records")
         self._ask(CallMonitor.close)
         self._monitor = None
 
@@ -106,11 +107,11 @@ class Telemetry:
             return question(self._monitor) if self._monitor else None
         except Exception as error:
             self._monitor = None
-            self._warn("telemetry_off", f"the probe's records are no longer read: {error!r}")
+            self._warn(events.TelemetryOff, f"the probe's records are no longer read: {error!r}")
             return None
 
-    def _warn(self, event: str, text: str) -> None:
-        self._send(Notice(event=event, message=f"Node {self._node}: {text}", warning=True))
+    def _warn(self, event: type[events.Event], text: str) -> None:
+        self._send(Notice.of(event(f"Node {self._node}: {text}")))
 
     def _pass_on_memberships(self) -> None:
         if rows := self._ask(CallMonitor.new_memberships):
@@ -123,7 +124,9 @@ class Telemetry:
             self._pass_on(self._open.add(rank, report.step, (report, traffic)))
         elif not self._warned_of_number:
             self._warned_of_number = True
-            self._warn("telemetry_off", f"steps numbered outside 0 to {MAX_COUNT:,} are left out")
+            self._warn(
+                events.TelemetryOff, f"steps numbered outside 0 to {MAX_COUNT:,} are left out"
+            )
 
     def _pass_on(self, steps: Iterable[dict[int, RankStep]]) -> None:
         for by_rank in steps:

@@ -14,6 +14,7 @@ from failslow.config.cluster import is_loopback
 from failslow.config.job import Job
 from failslow.node.network import interface_towards
 from failslow.probe.library import probe_path
+from failslow.protocol.capabilities import expected_capabilities
 from failslow.protocol.orders import Launch
 
 _BOOTSTRAP_FOLDER = Path(megatron_patches.__file__).parent / "bootstrap"
@@ -31,11 +32,11 @@ def base_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
     }
     env.setdefault("OMP_NUM_THREADS", "1")
     env.setdefault("PYTHONUNBUFFERED", "1")
-    if job.kind != "script" and _FSDP_FLAGS.isdisjoint(job.script):
+    if expected_capabilities(job).hooked and _FSDP_FLAGS.isdisjoint(job.script):
         env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if job.settings.device == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
-    if job.kind == "script" and job.device == "cpu":
+    if not expected_capabilities(job).hooked and job.device == "cpu":
         # Without it, each rank of an Accelerator would train a model of its own.
         env.setdefault("ACCELERATE_USE_CPU", "true")
     if job.shared_gpus:
@@ -68,7 +69,7 @@ def listable(path: Path) -> str:
 
 def is_preloaded(job: Job) -> bool:
     """Any other script may depend on what it does before it imports torch."""
-    return job.kind != "script" and job.settings.launcher == "direct"
+    return expected_capabilities(job).hooked and job.settings.launcher == "direct"
 
 
 def generation_variables(launch: Launch, log_folder: Path) -> dict[str, str]:
@@ -89,10 +90,10 @@ def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict
         "GROUP_RANK": node,
         "ROLE_RANK": rank,
         "ROLE_NAME": "default",
-        "WORLD_SIZE": job.topology.world_size,
+        "WORLD_SIZE": launch.topology.world_size,
         "LOCAL_WORLD_SIZE": job.nproc_per_node,
         "GROUP_WORLD_SIZE": job.nnodes,
-        "ROLE_WORLD_SIZE": job.topology.world_size,
+        "ROLE_WORLD_SIZE": launch.topology.world_size,
         "MASTER_ADDR": launch.rendezvous_addr,
         "MASTER_PORT": launch.rendezvous_port,
         # Without it, Lightning and others would take their rank from Slurm's variables.
@@ -116,7 +117,7 @@ def script_command(job: Job, launch: Launch, node: int) -> list[str]:
     """One rank of a script, or the launcher that starts all of this node's."""
     if job.settings.launcher == "direct":
         return [sys.executable, *job.script]
-    address, port, size = launch.rendezvous_addr, launch.rendezvous_port, job.topology.world_size
+    address, port, size = launch.rendezvous_addr, launch.rendezvous_port, launch.topology.world_size
     if job.settings.launcher == "torchrun":
         launcher = [
             *("-m", "torch.distributed.run", f"--nnodes={job.nnodes}", f"--node-rank={node}"),

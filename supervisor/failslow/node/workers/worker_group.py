@@ -21,6 +21,7 @@ from failslow.node.workers.failures import describe_exit
 from failslow.node.workers.output import OutputPipe
 from failslow.node.workers.standby_pool import StandbyPool
 from failslow.node.workers.worker_connection import WorkerConnection, is_own_user
+from failslow.protocol.capabilities import Capabilities, expected_capabilities
 from failslow.protocol.reports import (
     Diagnosis,
     Failure,
@@ -80,7 +81,7 @@ class WorkerGroup:
         self._reports = self._calls = self._activity_at_beat = 0
         self._diagnosis: tuple[float, Diagnosis] | None = None
         self._rings = self._folder / "rings"
-        probed = self._rings if job.settings.probe and job.topology.world_size > 1 else None
+        probed = self._rings if job.settings.probe and launch.topology.world_size > 1 else None
         self.telemetry = Telemetry(
             node, self.generation, self._ranks, probed, site.sensors, site.send
         )
@@ -105,7 +106,12 @@ class WorkerGroup:
             self._start_when_warm()
         for connection in self._connections:
             connection.command(command)
-        if command.stop and self._started and not self._signalled and not self._can_be_asked():
+        if (
+            command.stop
+            and self._started
+            and not self._signalled
+            and not self._capabilities.can("stop")
+        ):
             # The rank's own process only: its data loaders must live for it to save.
             self._signalled = True
             # A launcher would die of SIGUSR1, and would give its ranks only 30 s after SIGTERM.
@@ -125,7 +131,7 @@ class WorkerGroup:
     def beat(self) -> None:
         """Call once a heartbeat."""
         if self.alive:
-            hookless = self._assignment.job.kind == "script" or not self._resumes()
+            hookless = not (self._capabilities.hooked and self._capabilities.resumes)
             # The micro-batches of a long first step would be taken for steps.
             promised = any(connection.reports_steps for connection in self._connections)
             calls = self.telemetry.poll(infer_steps=hookless and not promised)
@@ -205,33 +211,21 @@ class WorkerGroup:
                     ranks.append(rank)
         return ranks
 
-    def _resumes(self) -> bool:
-        """Megatron is taken to be hooked until it says otherwise."""
-        said = [
-            connection.ready.trainer_info.resumes
-            for connection in self._connections
-            if connection.ready
-        ]
-        return all(said) if said else self._assignment.job.kind != "script"
-
-    def _can_be_asked(self) -> bool:
-        said = [
-            "stop" not in connection.ready.trainer_info.refusals
-            for connection in self._connections
-            if connection.ready
-        ]
-        return all(said) if said else self._assignment.job.kind != "script"
+    @property
+    def _capabilities(self) -> Capabilities:
+        said = (each.ready.trainer_info.capabilities for each in self._connections if each.ready)
+        return next(said, expected_capabilities(self._assignment.job))
 
     def _ends_silently(self) -> bool:
         """Whether only its exit code tells how the script ended. Hooks would have said so."""
-        return not self._resumes() and not self._can_be_asked()
+        return not self._capabilities.resumes and not self._capabilities.can("stop")
 
     def _script_finished(self) -> bool:
         """What a script does after its training loop, such as an export, can still fail."""
         finished = any(
             connection.stopped and connection.stopped.finished for connection in self._connections
         )
-        return finished and not self._assignment.job.trainer
+        return finished and not self._capabilities.exits_after_training
 
     def _stopped(self) -> Stopped | None:
         said = [connection.stopped for connection in self._connections if connection.stopped]

@@ -1,0 +1,58 @@
+"""Start and end the drills that an operator asks for."""
+
+from failslow.config.job import Job
+from failslow.control.state import ControllerState
+from failslow.errors import Refusal
+from failslow.protocol import events
+from failslow.protocol.orders import Drill
+from failslow.protocol.requests import Request
+from failslow.runlog.event_log import EventLog
+
+
+class Drills:
+    def __init__(self, job: Job, state: ControllerState, event_log: EventLog) -> None:
+        self._job, self._state, self._event_log = job, state, event_log
+
+    def expire(self, now: float) -> None:
+        drills = self._state.drills
+        if any(until and until <= now for _, until in drills):
+            self._set([each for each in drills if not each[1] or each[1] > now])
+
+    def end_on(self, node: int) -> None:
+        drills, size = self._state.drills, self._job.nproc_per_node
+        kept = [each for each in drills if all(slot // size != node for slot in each[0].slots)]
+        if kept != drills:
+            self._set(kept)
+
+    def inject(self, request: Request, now: float) -> None:
+        job, state, drill = self._job, self._state, request.drill
+        if not job.settings.allow_inject:
+            raise Refusal("Drills need a job that was started with --allow-inject")
+        if not state.capabilities.hooked:
+            raise Refusal("Drills need a Megatron job")
+        if drill is None:
+            return self._set([])
+        size = state.topology.world_size
+        if len(set(drill.slots)) != len(drill.slots) or not set(drill.slots) <= set(range(size)):
+            raise Refusal(f"A drill needs different ranks from 0 to {size - 1}")
+        is_link = len(drill.slots) == 2 and drill.megabits > 0
+        if not (is_link or (len(drill.slots) == 1 and 1 <= drill.factor <= 100)):
+            raise Refusal("A drill needs one rank and a factor up to 100, or two ranks and a speed")
+        if is_link and (job.device == "cuda" or not job.settings.probe):
+            raise Refusal("Only Gloo's links, with --probe 1, can be slowed. Use tc on a real link")
+        placed = drill.model_copy(update={"slots": tuple(map(state.plan.slot_of, drill.slots))})
+        others = [each for each in state.drills if set(each[0].slots) != set(placed.slots)]
+        self._set([*others, (placed, now + request.seconds if request.seconds else None)])
+
+    def _set(self, drills: list[tuple[Drill, float | None]]) -> None:
+        self._state.drills = drills
+        self._state.direct(drills=tuple(drill for drill, _ in drills))
+        words = [
+            f"slots {list(drill.slots)} at {drill.megabits:g} Mbit/s"
+            if drill.megabits
+            else f"slot {drill.slots[0]} slowed by a factor of {drill.factor:g}"
+            for drill, _ in drills
+        ]
+        message = f"Drills: {'; '.join(words) or 'none'}"
+        slots = sorted({slot for drill, _ in drills for slot in drill.slots})
+        self._event_log.write(events.DrillsChanged(message, step=self._state.step, slots=slots))

@@ -1,0 +1,315 @@
+"""Every event of the job's log, with its fields. docs/reference.md says when each is written."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar, Literal, TypeVar, dataclass_transform
+
+from failslow.measure.step import Episode
+from failslow.protocol.actions import Action
+from failslow.topology.split import Plan
+
+Level = Literal["quiet", "info", "warning"]
+"""How the console shows an event's message."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Event:
+    name: ClassVar[str]
+    level: ClassVar[Level]
+    message: str
+
+    def fields(self) -> dict[str, Any]:
+        """As logged: a plan's or an episode's own are spelled out, and None is left out."""
+        fields: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            if isinstance(value, Plan | Episode):
+                fields |= vars(value)
+            elif value is not None and name != "message":
+                fields[name] = value
+        return fields
+
+
+BY_NAME: dict[str, type[Event]] = {}
+
+Kind = TypeVar("Kind", bound=type[Event])
+
+
+@dataclass_transform(kw_only_default=True, frozen_default=True)
+def _event(name: str, level: Level = "info") -> Callable[[Kind], Kind]:
+    def define(kind: Kind) -> Kind:
+        kind.name, kind.level, BY_NAME[name] = name, level, kind
+        # Comparing and printing are not needed, and would slow every process's start.
+        dataclasses.dataclass(kind, frozen=True, kw_only=True, eq=False, repr=False)
+        return kind
+
+    return define
+
+
+@_event("generation_started")
+class GenerationStarted(Event):
+    generation: int
+    step: int
+    reason: str
+    source: str
+    hosts: Sequence[str]
+    plan: Plan
+
+
+@_event("restart_begun")
+class RestartBegun(Event):
+    plan: Plan
+
+
+@_event("request_refused", "warning")
+class RequestRefused(Event):
+    reason: str
+
+
+@_event("using_disk", "warning")
+class UsingDisk(Event):
+    pass
+
+
+@_event("stop_requested")
+class StopRequested(Event):
+    reason: str
+
+
+@_event("worker_failed", "warning")
+class WorkerFailed(Event):
+    ranks: Sequence[int]
+    reason: str
+    nodes: Sequence[int] | None = None
+    log: str | None = None
+    lines: Sequence[str] | None = None
+
+
+@_event("hang_suspected", "warning")
+class HangSuspected(Event):
+    ranks: Sequence[int]
+
+
+@_event("hang_detected", "warning")
+class HangDetected(Event):
+    ranks: Sequence[int]
+
+
+@_event("loss_not_finite", "warning")
+class LossNotFinite(Event):
+    step: int
+    ranks: Sequence[int]
+    reason: str
+
+
+@_event("loss_diverged", "warning")
+class LossDiverged(LossNotFinite):
+    pass
+
+
+@_event("loss_recovered", "warning")
+class LossRecovered(Event):
+    step: int
+    ranks: Sequence[int]
+    hosts: Sequence[str]
+
+
+@_event("loss_spiked", "warning")
+class LossSpiked(Event):
+    step: int
+    loss: float
+
+
+@_event("slowdown_detected", "warning")
+class SlowdownDetected(Event):
+    step: int
+    slots: Sequence[int]
+    episode: Episode
+
+
+@_event("slowdown_ended")
+class SlowdownEnded(SlowdownDetected):
+    pass
+
+
+@_event("plan_proposed")
+class PlanProposed(Event):
+    step: int
+    action: Action
+    reason: str
+    command: str
+    nodes: Sequence[int]
+    current_ms: float
+    predicted_ms: float
+    plan: Plan
+
+
+@_event("plan_applied")
+class PlanApplied(Event):
+    step: int
+    reason: str
+    plan: Plan
+    pause_ms: int | None = None
+    by: str | None = None
+
+
+@_event("plan_reverted")
+class PlanReverted(PlanApplied):
+    pass
+
+
+@_event("plan_deferred")
+class PlanDeferred(Event):
+    step: int
+    reason: str
+
+
+@_event("hardware_tested")
+class HardwareTested(Event):
+    step: int
+    ranks: Sequence[int]
+    links: Sequence[tuple[int, int]]
+    matmul_ms: Mapping[str, float]
+    transfer_ms: Mapping[str, float]
+    copy_ms: Mapping[str, float]
+    skipped: str
+
+
+@_event("preflight")
+class Preflight(HardwareTested):
+    pass
+
+
+@_event("drills_changed")
+class DrillsChanged(Event):
+    step: int
+    slots: Sequence[int]
+
+
+@_event("checkpoint_saved")
+class CheckpointSaved(Event):
+    step: int
+    seconds: float
+
+
+@_event("checkpoint_failed", "warning")
+class CheckpointFailed(Event):
+    step: int
+
+
+@_event("checkpoint_damaged", "warning")
+class CheckpointDamaged(Event):
+    step: int
+    reason: str
+
+
+@_event("checkpoint_skipped", "warning")
+class CheckpointSkipped(Event):
+    step: int
+
+
+@_event("checkpoints_not_shared", "warning")
+class CheckpointsNotShared(Event):
+    nodes: Sequence[int]
+
+
+@_event("stop_declined", "quiet")
+class StopDeclined(Event):
+    step: int
+
+
+@_event("last_save_pending", "warning")
+class LastSavePending(Event):
+    step: int
+
+
+@_event("storage_failed", "warning")
+class StorageFailed(Event):
+    pass
+
+
+@_event("storage_restored")
+class StorageRestored(Event):
+    step: int
+
+
+@_event("logs_stalled", "warning")
+class LogsStalled(Event):
+    pass
+
+
+@_event("restarting_from_scratch", "warning")
+class RestartingFromScratch(Event):
+    pass
+
+
+@_event("validation")
+class Validation(Event):
+    step: int
+    loss: float
+
+
+@_event("nodes_missing", "warning")
+class NodesMissing(Event):
+    nodes: Sequence[int]
+
+
+@_event("node_refused", "warning")
+class NodeRefused(Event):
+    reason: str
+
+
+@_event("node_replaced")
+class NodeReplaced(Event):
+    node: int
+    host: str
+
+
+@_event("arguments_differ", "warning")
+class ArgumentsDiffer(Event):
+    pass
+
+
+@_event("redis_lost", "quiet")
+class RedisLost(Event):
+    pass
+
+
+@_event("telemetry_off", "warning")
+class TelemetryOff(Event):
+    pass
+
+
+@_event("probe_silent", "warning")
+class ProbeSilent(Event):
+    pass
+
+
+@_event("probe_dropped", "warning")
+class ProbeDropped(Event):
+    pass
+
+
+@_event("megatron_arguments")
+class MegatronArguments(Event):
+    pass
+
+
+@_event("remedies")
+class Remedies(Event):
+    pass
+
+
+@_event("megatron_not_hooked", "warning")
+class MegatronNotHooked(Event):
+    pass
+
+
+@_event("on_success_started")
+class OnSuccessStarted(Event):
+    pass
+
+
+@_event("run_finished", "quiet")
+class RunFinished(Event):
+    step: int
+    exit_code: int

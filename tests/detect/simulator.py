@@ -7,7 +7,7 @@ import numpy as np
 
 from failslow.detect.detector import Detector
 from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, HardwareResult, Step, rank_rows
-from failslow.topology.split import Plan, even_split
+from failslow.topology.split import Plan
 
 LAYER_MS = 5.0
 
@@ -18,7 +18,7 @@ class Job:
     def __init__(self, topology, seed=0, noise=0.02, spikes=0.02, can_test=True):
         self.topology, self.noise, self.spikes = topology, noise, spikes
         self.random = np.random.default_rng(seed)
-        self.plan = Plan(even_split(4 * topology.pp, topology.pp), (8,) * topology.dp)
+        self.plan = Plan((4,) * topology.pp * topology.chunks, (8,) * topology.dp)
         self.detector = Detector(topology, can_test)
         self.slow = {}
         self.slow_links = {}
@@ -29,10 +29,12 @@ class Job:
         self.edit = lambda step: step
         self.step = self.generation = 0
         self.events, self.tests = [], []
-        grid = np.arange(topology.world_size).reshape(topology.pp, topology.dp, topology.tp)
+        grid = np.arange(topology.world_size).reshape(
+            topology.pp, topology.dp, topology.cp, topology.tp
+        )
         groups = [
             Communicator(tuple(ranks), kind)
-            for kind, axis in (("pp", 0), ("dp", 1), ("tp", 2))
+            for kind, axis in (("pp", 0), ("dp", 1), ("tp", 2), ("tp", 3))
             for ranks in np.moveaxis(grid, axis, -1).reshape(-1, grid.shape[axis]).tolist()
             if len(ranks) > 1
         ]
@@ -57,7 +59,8 @@ class Job:
         batches = np.array(plan.micro_batches)[topology.replica_of(ranks)]
         speed = np.array([self.slow.get(plan.slot_of(rank), 1.0) for rank in ranks.tolist()])
         speed = speed * self.jitter(len(ranks))
-        rows["layer_ms"] = LAYER_MS * np.array(plan.layers)[stages] * batches * speed
+        layers = np.reshape(plan.layers, (-1, topology.pp)).sum(axis=0)
+        rows["layer_ms"] = LAYER_MS * layers[stages] * batches * speed
         compute = rows["layer_ms"] + (stages == topology.pp - 1) * self.loss_ms * batches * speed
         rows["compute_ms"] = compute
         rows["cpu_wait_ms"] = compute * 0.02 * self.random.random(len(ranks))

@@ -78,17 +78,20 @@ class Job:
     def __post_init__(self):
         topology = self.topology
         self.plan = self.healthy_plan = Plan(
-            even_split(self.layers, topology.pp), even_split(self.micro_batches, topology.dp)
+            even_split(self.layers, topology.pp * topology.chunks),
+            even_split(self.micro_batches, topology.dp),
         )
         self.policy = Policy(topology, self.ranks_per_node, self.act)
         self.random = np.random.default_rng(self.seed)
         self.phases = np.random.default_rng([self.seed, 1])
         self.in_slow_phase = self.phases.random(topology.world_size) < 0.5
-        self.layer_ms = 450 / (self.plan.layers[0] * (self.plan.micro_batches[0] + topology.pp - 1))
+        self.layer_ms = 450 / (
+            self._layers(self.plan)[0] * (self.plan.micro_batches[0] + topology.pp - 1)
+        )
         self.step, self.clock_ms, self.decisions = 0, 0.0, []
         self.episode, self.state, self.since, self.lost_ms = None, "", 0, 0.0
         self.healthy_ms = self.true_ms()
-        grid = np.arange(topology.world_size).reshape(topology.pp, topology.dp, topology.tp)
+        grid = np.arange(topology.world_size).reshape(topology.pp, topology.dp, topology.shards)
         groups = [("dp", ranks) for ranks in grid.transpose(0, 2, 1).reshape(-1, topology.dp)]
         groups += [("pp", ranks) for ranks in grid.reshape(topology.pp, -1).T]
         self.communicators = {
@@ -150,7 +153,10 @@ class Job:
         stage = self.topology.stage_of(ranks)
         counts = np.array(plan.micro_batches)[self.topology.replica_of(ranks)]
         in_flight = np.minimum(self.topology.pp - stage, counts)
-        return 100 + np.array(plan.layers)[stage] * (200 + 100 * in_flight)
+        return 100 + self._layers(plan)[stage] * (200 + 100 * in_flight)
+
+    def _layers(self, plan):
+        return np.reshape(plan.layers, (-1, self.topology.pp)).sum(axis=0)
 
     def _transfer_ms(self, plan, a, b, size):
         slow = {plan.slot_of(a), plan.slot_of(b)} == set(self.slow_link)
@@ -166,9 +172,9 @@ class Job:
         stage, replica = topology.stage_of(ranks), topology.replica_of(ranks)
         slow = self.unnamed | self.slow
         pace = self.layer_ms * jitter * np.array([slow.get(plan.slot_of(r), 1) for r in ranks])
-        in_layers = pace * np.array(plan.layers)[stage]
+        in_layers = pace * self._layers(plan)[stage]
         work = in_layers + pace * self.loss_layers * (stage == topology.pp - 1)
-        groups = work.reshape(topology.pp, topology.dp, topology.tp).max(axis=2)
+        groups = work.reshape(topology.pp, topology.dp, topology.shards).max(axis=2)
         slowest = 0.0
         for index, count in enumerate(plan.micro_batches):
             line = [topology.rank_at(each, index) for each in range(topology.pp)]

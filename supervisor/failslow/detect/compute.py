@@ -1,13 +1,13 @@
 """Decides which slow devices may be named, and which a hardware test must look at first."""
 
-from collections import Counter, deque
+from collections import deque
 
 import numpy as np
 
 from failslow.detect.devices import DeviceWatch, SlowDevice
 from failslow.detect.evidence import lasting, symptoms
 from failslow.detect.finding import MAX_NAMED, Finding
-from failslow.detect.hardware import Verdict
+from failslow.detect.hardware import Verdict, shard_groups
 from failslow.detect.lateness import LatenessWatch
 from failslow.measure.stats import ranks_by_slot
 from failslow.measure.step import Clock, HardwareResult, Step, arrived_late, sampled_ms
@@ -87,8 +87,9 @@ class ComputeCause:
                 self.lateness.add(step, kernels, slowed)
 
     def take_result(self, result: HardwareResult, verdict: Verdict, plan: Plan) -> None:
-        groups = {rank // self._topology.tp for rank in verdict.slow_ranks}
-        groups |= {a // self._topology.tp for a, b in verdict.slow_pairs if self._partners(a, b)}
+        shards = self._topology.shards
+        groups = {rank // shards for rank in verdict.slow_ranks}
+        groups |= {a // shards for a, b in verdict.slow_pairs if a // shards == b // shards}
         for rank in result.matmul_ms:
             slot = plan.slot_of(rank)
             device = self.devices.slow.get(slot)
@@ -96,15 +97,12 @@ class ComputeCause:
                 continue
             if rank in verdict.slow_ranks:
                 self._tested[slot] = tuple(s for s in verdict.evidence if f"rank {rank} " in s)
-            elif rank // self._topology.tp in groups:
+            elif rank // shards in groups:
                 self._cleared.add(slot)
             elif device.always and not device.has_stage_peers:
                 self.devices.excuse(slot)
             else:
                 self._tested[slot] = ()
-
-    def _partners(self, first: int, second: int) -> bool:
-        return first // self._topology.tp == second // self._topology.tp
 
     def finding(self, step: Step) -> Finding | None:
         slow, late = self.devices.slow, self.lateness.late
@@ -117,9 +115,8 @@ class ComputeCause:
         if not slow:
             return None
         ranks = ranks_by_slot(step.plan, list(slow))
-        tp = self._topology.tp
-        in_group = Counter(rank // tp for rank in ranks.values())
-        late_groups = {ranks[slot] // tp for slot in late if slot in ranks}
+        shards, slow_ranks = self._topology.shards, set(ranks.values())
+        late_groups = {ranks[slot] // shards for slot in late if slot in ranks}
         steady = lasting(self._recent)
         named: dict[int, int] = {}
         for slot, rank in sorted(ranks.items(), key=lambda item: item[1]):
@@ -127,9 +124,9 @@ class ComputeCause:
                 found = symptoms(steady, rank, slow[slot].host_ms)
                 self._symptoms[slot] = found or self._symptoms.get(slot, [])
             # Waits inside a CUDA graph or a fused kernel cannot be taken out of a layer's time.
-            whole_group = tp > 1 and in_group[rank // tp] == tp
+            whole_group = any(map(slow_ranks.issuperset, shard_groups(self._topology, rank)))
             if slot in self._cleared or (
-                whole_group and rank // tp in late_groups and slot not in late
+                whole_group and rank // shards in late_groups and slot not in late
             ):
                 continue
             # One stage's layers may simply be heavier than another's.

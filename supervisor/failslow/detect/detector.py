@@ -143,9 +143,8 @@ class Detector:
         if self._since_test < gap:
             return None
         pairs += self._links.unseen_pairs(plan)
-        tp = self._topology.tp
-        for group in {rank // tp for rank in ranks} if tp > 1 else ():
-            pairs += hardware.ring_pairs(range(group * tp, (group + 1) * tp))
+        for group in {g for rank in ranks for g in hardware.shard_groups(self._topology, rank)}:
+            pairs += hardware.ring_pairs(group)
         if not ranks and not pairs:
             return None
         rested = self._since_test > 2 * self._test_gap + LONGEST_RETEST_GAP

@@ -137,7 +137,7 @@ class DeviceWatch:
 
     def _cost(self, step: Step, rows: np.ndarray, state: np.ndarray) -> np.ndarray:
         stages, replicas, shards = places_of(self._topology, rows["rank"])
-        work = share_of(step.plan.layers, stages)
+        work = share_of(self._topology.layers_by_stage(step.plan.layers), stages)
         if (rows["tokens"] > 0).all():
             work *= rows["tokens"]
         elif step.plan.micro_batches:
@@ -148,7 +148,7 @@ class DeviceWatch:
         # A loader counts by how much longer it takes than it did, or than its peers' do.
         data = np.nan_to_num(rows["data_ms"] / rows["compute_ms"], posinf=0.0)
         if data.any():
-            peers, _ = group_low_median(data, stages * self._topology.tp + shards)
+            peers, _ = group_low_median(data, stages * self._topology.shards + shards)
             learning = state["samples"] < SHORTEST
             state["usual_data"][learning] = data[learning]
             cost += np.log1p(np.maximum(0, data - np.minimum(peers, state["usual_data"])))

@@ -40,14 +40,25 @@ def ring_pairs(ranks: Sequence[int]) -> list[Pair]:
     return [(min(pair), max(pair)) for pair in neighbours]
 
 
+def shard_groups(topology: Topology, rank: int) -> list[range]:
+    """The rank's tensor-parallel and context-parallel groups, where it has partners in them."""
+    tp, first = topology.tp, rank - topology.shard_of(rank)
+    tensor = range(rank - rank % tp, rank - rank % tp + tp)
+    context = range(first + rank % tp, first + topology.shards, tp)
+    return [group for group in (tensor, context) if len(group) > 1]
+
+
 def preflight_test(topology: Topology) -> HardwareTest:
-    """Every rank, and each one's link to the next in its tensor, data and pipeline groups."""
+    """Every rank, and each one's link to the next in its groups of every kind."""
     pairs: set[Pair] = set()
     for rank in range(topology.world_size):
         stage, replica = topology.stage_of(rank), topology.replica_of(rank)
         shard = topology.shard_of(rank)
         for peer in (
-            topology.rank_at(stage, replica, (shard + 1) % topology.tp),
+            *(
+                group[(group.index(rank) + 1) % len(group)]
+                for group in shard_groups(topology, rank)
+            ),
             topology.rank_at(stage, (replica + 1) % topology.dp, shard),
             topology.rank_at(min(stage + 1, topology.pp - 1), replica, shard),
         ):

@@ -59,7 +59,7 @@ class ImbalanceWatch:
             return
         if step.plan != self._plan:
             self._plan = step.plan
-            self._first_layers = self._first_layers or step.plan.layers
+            self._first_layers = self._first_layers or topology.layers_by_stage(step.plan.layers)
             self._samples.clear()
         stages, replicas, _ = places_of(topology, rows["rank"])
         batches = share_of(step.plan.micro_batches, replicas)
@@ -118,7 +118,7 @@ class ImbalanceWatch:
             return self.stages
         shares = times / times.mean(axis=1, keepdims=True)
         stage = int(np.median(shares, axis=0).argmax())
-        layers, first = self._plan.layers, self._first_layers
+        layers, first = self._topology.layers_by_stage(self._plan.layers), self._first_layers
         if len(layers) == len(first) > stage and layers[stage] > first[stage]:
             return None  # A plan put those layers there.
         ordered = np.sort(shares[:, stage])

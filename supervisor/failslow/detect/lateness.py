@@ -56,7 +56,7 @@ class LatenessWatch:
         topology = self._topology
         # Stages wait for different times by design. Without stage peers, only a change counts.
         hidden_stages = topology.pp == 1 and bool((rows["peer"] >= 0).any())
-        by_history = hidden_stages or topology.tp * topology.dp == 1
+        by_history = hidden_stages or topology.shards * topology.dp == 1
         groups = np.zeros_like(ranks) if by_history else places_of(topology, ranks)[0]
         # A rank whose window was cut short has short kernels for no fault of its own.
         calls = np.bincount(index, rows["calls"])

@@ -24,9 +24,11 @@ MIN_GAP, FIRST_GAP, MAX_GAP = 4, 40, 5120
 
 
 def _layout_groups(topology: Topology) -> list[Communicator]:
-    grid = np.arange(topology.world_size).reshape(topology.pp, topology.dp, topology.tp)
+    # Gradients are reduced over the context-parallel ranks too.
+    copies = topology.dp * topology.cp
+    grid = np.arange(topology.world_size).reshape(topology.pp, copies, topology.tp)
     groups = [Communicator(tuple(row), "tp") for row in grid.reshape(-1, topology.tp).tolist()]
-    replicas = grid.swapaxes(1, 2).reshape(-1, topology.dp).tolist()
+    replicas = grid.swapaxes(1, 2).reshape(-1, copies).tolist()
     groups += [Communicator(tuple(row), "dp") for row in replicas]
     return groups + [
         Communicator(tuple(row), "pp") for row in grid.reshape(topology.pp, -1).T.tolist()

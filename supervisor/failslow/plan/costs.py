@@ -10,7 +10,7 @@ from failslow.plan.pipeline import pipeline_ms
 
 @dataclass(frozen=True)
 class Costs:
-    """Arrays are [stage, replica]. A tensor-parallel group counts as one device."""
+    """Arrays are [stage, replica]. The shards of one stage and replica count as one device."""
 
     layer_ms: np.ndarray
     """One layer, forward and backward, for one micro-batch."""

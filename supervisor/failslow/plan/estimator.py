@@ -94,8 +94,8 @@ class Estimator:
         topology = self.topology
         self._plan, self._full = plan, completed(plan, topology)
         self._slots = slots_of(plan, topology)
-        self._layers = np.repeat(self._full.layers, topology.tp * topology.dp)
-        self._counts = np.tile(np.repeat(self._full.micro_batches, topology.tp), topology.pp)
+        self._layers = np.repeat(self._full.layers, topology.shards * topology.dp)
+        self._counts = np.tile(np.repeat(self._full.micro_batches, topology.shards), topology.pp)
         self._step_ms.clear()
         self._sampled_step_ms.clear()
         self.traffic.clear()

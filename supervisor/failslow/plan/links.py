@@ -23,7 +23,7 @@ class LinkCosts:
     hop_ms: np.ndarray
     """One micro-batch, to or from the next stage."""
     tensor_ms: np.ndarray
-    """Tensor-parallel collectives of one layer and micro-batch."""
+    """Collectives among the shards, for one layer and micro-batch."""
     gradient_ms: float
     """The slowest stage's gradient reduction."""
 
@@ -58,11 +58,11 @@ def _transfers(topology: Topology, step: Step) -> tuple[np.ndarray, np.ndarray, 
     rows = rows[(rows["clock"] != Clock.ENQUEUE) & (rows["total_ms"] >= 0)]
     rows = rows[(rows["rank"] >= 0) & (rows["rank"] < topology.world_size)]
     hop = np.full(topology.pp * topology.dp, np.inf)
-    tensor = np.zeros(topology.pp * topology.dp)
+    tensor = np.zeros(topology.world_size)
     gradient = 0.0
 
     sends = rows[(rows["peer"] >= 0) & (rows["quickest_ms"] >= 0)]
-    here, there = sends["rank"] // topology.tp, _peers(step, sends) // topology.tp
+    here, there = sends["rank"] // topology.shards, _peers(step, sends) // topology.shards
     adjacent = (there >= 0) & (np.abs(here - there) == topology.dp)
     np.minimum.at(hop, np.minimum(here, there)[adjacent], sends["quickest_ms"][adjacent])
     hop[np.isinf(hop)] = 0
@@ -75,11 +75,12 @@ def _transfers(topology: Topology, step: Step) -> tuple[np.ndarray, np.ndarray, 
     for name, ms in zip(names.tolist(), least.tolist(), strict=True):
         communicator = step.communicators.get(name)
         if communicator and communicator.kind == "tp":
-            tensor[communicator.ranks[0] // topology.tp] += ms
+            tensor[communicator.ranks[0]] += ms
         elif communicator and communicator.kind == "dp":
             gradient = max(gradient, ms)
     shape = (topology.pp, topology.dp)
-    return hop.reshape(shape), tensor.reshape(shape), gradient
+    # Groups that share no rank run side by side.
+    return hop.reshape(shape), tensor.reshape(*shape, -1).max(axis=2), gradient
 
 
 def _peers(step: Step, rows: np.ndarray) -> np.ndarray:
@@ -93,7 +94,7 @@ def _peers(step: Step, rows: np.ndarray) -> np.ndarray:
 
 
 def exchanges(topology: Topology, step: Step | None) -> dict[Pair, float]:
-    """Bytes between pairs of ranks in different tensor-parallel groups, lower rank first.
+    """Bytes between pairs of ranks of different stages or replicas, lower rank first.
 
     A collective is taken to run as a ring in its communicator's order.
     """
@@ -101,7 +102,7 @@ def exchanges(topology: Topology, step: Step | None) -> dict[Pair, float]:
 
     def add(a: int, b: int, size: float) -> None:
         if (
-            a // topology.tp != b // topology.tp
+            a // topology.shards != b // topology.shards
             and min(a, b) >= 0
             and max(a, b) < topology.world_size
         ):
@@ -132,9 +133,9 @@ def exchanges(topology: Topology, step: Step | None) -> dict[Pair, float]:
             if name in step.communicators:
                 add_ring(step.communicators[name].ranks, size)
     if not any(volume.values()):
-        per_stage = topology.tp * topology.dp
+        per_stage = topology.shards * topology.dp
         for rank in range(topology.world_size):
             add(rank, rank + per_stage, ASSUMED_PIPELINE_BYTES)
-            if topology.replica_of(rank) == 0:
+            if rank % per_stage < topology.tp:
                 add_ring(range(rank, rank + per_stage, topology.tp), ASSUMED_GRADIENT_BYTES)
     return dict(volume)

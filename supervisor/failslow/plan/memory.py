@@ -20,8 +20,8 @@ class Memory:
 
     def __init__(self, topology: Topology) -> None:
         self._topology = topology
-        self._stage = np.arange(topology.world_size) // (topology.tp * topology.dp)
-        self._replica = np.arange(topology.world_size) // topology.tp % topology.dp
+        self._stage = np.arange(topology.world_size) // (topology.shards * topology.dp)
+        self._replica = np.arange(topology.world_size) // topology.shards % topology.dp
         self._capacity = np.full(topology.world_size, np.nan)
         # For each layer split that has run: every rank's use, and its activations in flight.
         self._seen: dict[tuple[int, ...], tuple[np.ndarray, np.ndarray]] = {}
@@ -64,7 +64,7 @@ class Memory:
             growth[growth < 1] = 0
             fitting = np.fmax(fitting, np.floor(np.array(layers)[self._stage] * growth))
         grid = np.nan_to_num(fitting, nan=UNLIMITED).clip(max=UNLIMITED)
-        grid = grid.reshape(topology.pp, topology.dp, topology.tp).min(axis=2).astype(int)
+        grid = grid.reshape(topology.pp, topology.dp, topology.shards).min(axis=2).astype(int)
 
         layers_now, counts_now = np.array(plan.layers), np.array(plan.micro_batches)
         filling = counts_now < (topology.pp - np.arange(topology.pp))[:, None]

@@ -16,9 +16,10 @@ def slots_of(plan: Plan, topology: Topology) -> np.ndarray:
 
 
 def completed(plan: Plan, topology: Topology) -> Plan:
-    """Stand-ins for what the job has not told us: equal stages and a well-filled pipeline."""
+    """With layers by stage. Where the job has not said: equal stages and a well-filled pipeline."""
+    layers = topology.layers_by_stage(plan.layers)
     return Plan(
-        plan.layers if len(plan.layers) == topology.pp else (1,) * topology.pp,
+        layers if len(layers) == topology.pp else (1,) * topology.pp,
         plan.micro_batches
         if len(plan.micro_batches) == topology.dp
         else (4 * topology.pp,) * topology.dp,
@@ -51,7 +52,9 @@ class Model:
         rank_ms = self.slot_ms[slots_of(plan, self.topology)]
 
         def slowest_member(values: np.ndarray) -> np.ndarray:
-            return values.reshape(self.topology.pp, self.topology.dp, self.topology.tp).max(axis=2)
+            return values.reshape(self.topology.pp, self.topology.dp, self.topology.shards).max(
+                axis=2
+            )
 
         return Costs(
             slowest_member(rank_ms) + self.links.tensor_ms,

@@ -34,7 +34,7 @@ def best_placement(
     volume: Mapping[Pair, float],
     needs: tuple[np.ndarray, np.ndarray],
 ) -> Reassignment | None:
-    """Swaps whole nodes, whole tensor-parallel groups or a group's members, while the load falls.
+    """Swaps whole nodes, whole groups of shards or a group's members, while the load falls.
 
     `links` holds the slots at each slow link's ends, `volume` the bytes between ranks, and `needs`
     each rank's memory use and each slot's capacity.
@@ -115,15 +115,15 @@ class _Search:
             self.slot_of[self.rank_in[a]], self.slot_of[self.rank_in[b]] = a, b
 
     def swaps(self) -> Iterator[Swap]:
-        tp, size = self.topology.tp, self.topology.world_size
-        for group in sorted({self.rank_in[slot] // tp for slot in self.watched}):
-            here = self.slot_of[group * tp : (group + 1) * tp]
+        shards, size = self.topology.shards, self.topology.world_size
+        for group in sorted({self.rank_in[slot] // shards for slot in self.watched}):
+            here = self.slot_of[group * shards : (group + 1) * shards]
             yield from ([pair] for pair in combinations(here, 2) if self._node_count(pair) == 1)
-            for other in _partners(group, size // tp):
-                there = self.slot_of[other * tp : (other + 1) * tp]
+            for other in _partners(group, size // shards):
+                there = self.slot_of[other * shards : (other + 1) * shards]
                 if self._node_count(here) == self._node_count(there):
                     yield list(zip(here, there, strict=True))
-        if self.per_node % tp == 0 and self.per_node > tp:
+        if self.per_node % shards == 0 and self.per_node > shards:
             for node in sorted(
                 {node for node, _ in self.node_pairs if node < size // self.per_node}
             ):

@@ -36,6 +36,7 @@ class Remedies:
         self._limits = estimator.memory.limits(self._full, slots_of(plan, topology))
         known = plan.micro_batches == self._full.micro_batches and min(plan.micro_batches) > 0
         self._can_rebalance = known and allowed.can_rebalance and topology.dp > 1
+        # The search divides layers among stages, not among virtual ones.
         known = plan.layers == self._full.layers and min(plan.layers) > 0
         self._can_repartition = known and allowed.can_repartition and topology.pp > 1
 

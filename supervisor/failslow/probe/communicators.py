@@ -42,12 +42,15 @@ class CommunicatorTable:
                 self._published = None
 
     def _kind(self, ranks: tuple[int, ...]) -> Literal["tp", "pp", "dp", "other"]:
-        """A communicator runs along an axis if its members differ in that coordinate alone."""
+        """By what its members differ in. Context-parallel ranks count for "tp" and "dp" alike."""
         topology = self._topology
-        shards, stages, replicas = (
+        stages, replicas = (
             len(set(map(coordinate, ranks))) > 1
-            for coordinate in (topology.shard_of, topology.stage_of, topology.replica_of)
+            for coordinate in (topology.stage_of, topology.replica_of)
         )
-        if shards + stages + replicas != 1:
-            return "other"
-        return "tp" if shards else "pp" if stages else "dp"
+        if stages:
+            in_line = len({rank % (topology.shards * topology.dp) for rank in ranks}) == 1
+            return "pp" if in_line else "other"
+        if replicas:
+            return "dp" if len({rank % topology.tp for rank in ranks}) == 1 else "other"
+        return "tp" if len(ranks) > 1 else "other"

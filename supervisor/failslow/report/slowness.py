@@ -29,11 +29,11 @@ def rank_slowness(step: Step, topology: Topology) -> tuple[np.ndarray, np.ndarra
     if not len(ranks):
         return ranks, work_ms
     stages, replicas = topology.stage_of(ranks), topology.replica_of(ranks)
-    if len(step.plan.layers) == topology.pp:
-        work_ms /= np.maximum(1, np.array(step.plan.layers, float))[stages]
+    if len(layers := topology.layers_by_stage(step.plan.layers)) == topology.pp:
+        work_ms /= np.maximum(1, np.array(layers, float))[stages]
     if len(step.plan.micro_batches) == topology.dp:
         work_ms /= np.maximum(1, np.array(step.plan.micro_batches, float))[replicas]
-    if layers_timed or topology.dp < _MIN_PEERS:
+    if layers_timed or topology.dp * topology.cp < _MIN_PEERS:
         return ranks, work_ms / _typical(work_ms)
     # These times include the embedding and the loss, so only a stage's own ranks are alike.
     for stage in np.unique(stages):

@@ -164,4 +164,5 @@ def _topology(places: dict[int, tuple[float, float]]) -> ListedLayout:
     by_rank = np.zeros((2, ranks[-1] + 1), np.int64)
     by_rank[:, ranks] = stages, replicas
     pp, dp = int(stages.max()) + 1, int(replicas.max()) + 1
-    return ListedLayout(math.ceil((ranks[-1] + 1) / (pp * dp)), pp, dp, *by_rank)
+    tp = math.ceil((ranks[-1] + 1) / (pp * dp))
+    return ListedLayout(tp, pp, dp, stages=by_rank[0], replicas=by_rank[1])

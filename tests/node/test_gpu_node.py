@@ -20,13 +20,13 @@ from tests.harness import BIN, clean_environment, free_port
 
 READ_SENSORS = """
 import json, os
-from failslow.node.sensors import Sensors, visible_gpus
+from failslow.node.telemetry.sensors import Sensors, visible_gpus
 gpus = visible_gpus(os.environ)
 print(json.dumps([Sensors(gpus).read(index) for index in range(4)]))
 """
 ASK_DRIVER = """
 import ctypes
-from megatron_patches.standby import cuda_driver_initialised as initialised
+from megatron_patches.runtime.standby import cuda_driver_initialised as initialised
 answers = [initialised()]
 driver = ctypes.CDLL("libcuda.so.1")
 answers.append(initialised())

@@ -38,7 +38,7 @@ def test_every_second_is_counted_once(tmp_path):
 
 def test_merged_rows_give_the_same_account(tmp_path, monkeypatch):
     exact = read_story(eventful(tmp_path))
-    monkeypatch.setattr(timeline, "MOST_ROWS", 128)
+    monkeypatch.setattr(timeline, "MAX_ROWS", 128)
     story = read_story(tmp_path)
     assert len(story.rows) < 128 < len(exact.rows)
     assert seconds(story) == pytest.approx(seconds(exact), abs=0.5)

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import json
 import lzma
+import random
 
 import pyarrow
 import pyarrow.parquet
@@ -59,6 +60,8 @@ ENCODINGS = {
     "bom": lambda content: content.encode("utf-8-sig"),
     "utf-16": lambda content: content.encode("utf-16"),
     "utf-16 unmarked": lambda content: content.encode("utf-16-be"),
+    "utf-32": lambda content: content.encode("utf-32"),
+    "utf-32 unmarked": lambda content: content.encode("utf-32-le"),
     "crlf": lambda content: content.replace("\n", "\r\n").encode(),
     "cr": lambda content: content.replace("\n", "\r").encode(),
     "title and gaps": lambda content: ("Zoë\n\n" + content.replace("\n", "\n\n")).encode("cp1252"),
@@ -68,6 +71,9 @@ ENCODINGS = {
     "gzip in parts": lambda c: gzip.compress(c[:500].encode()) + gzip.compress(c[500:].encode()),
     "bzip2": lambda content: bz2.compress(content.encode()),
     "xz": lambda content: lzma.compress(content.encode(), preset=0),
+    "bzip2 in parts": lambda c: bz2.compress(c[:500].encode()) + bz2.compress(c[500:].encode()),
+    "xz of utf-16": lambda content: lzma.compress(content.encode("utf-16-le"), preset=0),
+    "zeros from a crash": lambda content: content.replace("\n", "\n" + "\0" * 999, 1).encode(),
 }
 
 
@@ -119,6 +125,29 @@ def test_a_cut_off_archive_gives_what_it_holds(save):
     source = open_source(save(gzip.compress(LOG.encode())[:-40]))
     assert 50 < len(list(source.steps())) < 100
     assert "compressed data is cut off" in " ".join(source.notes)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress])
+@pytest.mark.parametrize("flaw", ["cut off", "damaged"])
+def test_a_bad_second_part_leaves_the_first_and_a_note(save, compress, flaw):
+    second = compress(random.Random(0).randbytes(50_000))
+    second = second[:12] if flaw == "cut off" else second[:4] + b"\xff" * 40 + second[44:]
+    source = open_source(save(compress((LOG + "\n" * 512).encode()) + second))
+    assert len(list(source.steps())) == 100
+    assert f"compressed data is {flaw}" in " ".join(source.notes)
+
+
+def test_the_name_of_a_file_says_nothing_of_its_compression(tmp_path):
+    for name, data in (("plain.gz", LOG.encode()), ("gzip.xz", gzip.compress(LOG.encode()))):
+        (tmp_path / name).write_bytes(data)
+        assert times_in(tmp_path / name) == TIMES
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_a_no_break_space_between_thousands_is_read(save, encoding):
+    content = table(lambda step, ms: f"{step};{ms:,.2f}", "step;time_ms\n")
+    content = content.replace(",", "\xa0").replace(".", ",")
+    assert times_in(save(content.encode(encoding))) == TIMES
 
 
 @pytest.mark.parametrize(

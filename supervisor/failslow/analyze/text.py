@@ -1,33 +1,35 @@
 """Reads lines from files as people save them: compressed, in any Unicode form, or cut off."""
 
-import bz2
 import codecs
+import gzip
 import io
-import lzma
 import re
-import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, BinaryIO
+
+import chardet
+from xopen import xopen
 
 from failslow.errors import UserError
 
 CHUNK_BYTES = 2**18
 # No line of interest is longer, and a file without line ends must not fill the memory.
 LONGEST_LINE = 2**20
+# The read that meets a flaw in an archive returns nothing. With gzip, so does one that meets a cut.
+_READ_BYTES, _GZIP_READ_BYTES = 2**15, 512
 
-_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
-    b"\x1f\x8b": partial(zlib.decompressobj, wbits=31),
-    b"BZh": bz2.BZ2Decompressor,
-    b"\xfd7zXZ": lzma.LZMADecompressor,
-}
+_ENCODINGS = (
+    *("utf-8", "utf-8-sig", "cp1252"),
+    *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
+)
 _UNREADABLE = {
     b"PK\x03\x04": "a zip archive or a workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Office document. Save the sheet as CSV",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd. Use: zstdcat FILE | failslow analyze -",
     b"%PDF": "a PDF. Give the log itself",
 }
+_DAMAGED = "The compressed data is damaged; only what comes before the damage was read"
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 Note = Callable[[str], None]
@@ -37,74 +39,62 @@ def chunks_of(file: BinaryIO) -> Iterator[bytes]:
     return iter(partial(file.read, CHUNK_BYTES), b"")
 
 
-def _inflate(chunks: Iterable[bytes], start: Callable[[], Any], note: Note) -> Iterator[bytes]:
-    """Decompress in bounded pieces, keeping all that comes before a cut or a flaw."""
-    decompressor = start()
+class _Unnamed(io.RawIOBase):
+    """Chunks as a file. Given a name, xopen would trust that over the content."""
+
+    def __init__(self, chunks: Iterator[bytes]) -> None:
+        self._chunks = chunks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._rest or memoryview(next(self._chunks, b""))
+        size = min(len(buffer), len(data))
+        buffer[:size], self._rest = data[:size], data[size:]
+        return size
+
+
+def _decompressed(chunks: Iterator[bytes], note: Note) -> Iterator[bytes]:
+    file = io.BufferedReader(_Unnamed(chunks))
+    stream: Any = xopen(file, "rb", threads=0)
+    if stream is file:
+        yield from chunks_of(file)
+        return
+    size = _GZIP_READ_BYTES if isinstance(stream, gzip.GzipFile) else _READ_BYTES
+    pieces = iter(partial(stream.read1, size), b"")
+    held: list[bytes] = []
     try:
-        for data in chunks:
-            while data or not decompressor.eof:
-                if decompressor.eof:
-                    decompressor = start()
-                piece = decompressor.decompress(data, CHUNK_BYTES)
-                yield piece
-                if decompressor.eof:
-                    data = decompressor.unused_data.lstrip(b"\0")
-                else:
-                    data = getattr(decompressor, "unconsumed_tail", b"")
-                    if not piece and not data:
-                        break
-    except (OSError, zlib.error, lzma.LZMAError):
-        note("The compressed data is damaged; only what comes before the damage was read")
-    else:
-        if not decompressor.eof:
-            note("The compressed data is cut off; what comes before the cut was read")
-
-
-def _peek(chunks: Iterator[bytes]) -> tuple[bytes, Iterator[bytes]]:
-    head = b""
-    for chunk in chunks:
-        head += chunk
-        if len(head) >= 512:
-            break
-    return head, chain([head], chunks)
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[:256:2], head[1:256:2]
-    if 0 not in even and odd.count(0) > len(odd) / 2:
-        return "utf-16-le"
-    if 0 not in odd and even.count(0) > len(even) / 2:
-        return "utf-16-be"
-    return "utf-8-sig"
-
-
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("failslow.cp1252", _as_windows_text)
+        for piece in pieces:
+            held = [piece]
+            held.extend(islice(pieces, CHUNK_BYTES // size))
+            yield b"".join(held)
+            held = []
+        # The readers of bzip2 and xz end in silence at a part that they cannot begin.
+        if any(chunk.strip(b"\0") for chunk in chunks_of(file)):
+            note(_DAMAGED)
+    except EOFError:
+        note("The compressed data is cut off; what comes before the cut was read")
+    except Exception:  # Each format's library has an error class of its own.
+        note(_DAMAGED)
+    yield b"".join(held)
 
 
 def read_lines(chunks: Iterator[bytes], name: str, note: Note) -> Iterator[str]:
     """Lines without colour codes. Each ends in a newline, unless the file's last did not."""
-    head, chunks = _peek(chunks)
-    for magic, start in _DECOMPRESSORS.items():
-        if head.startswith(magic):
-            head, chunks = _peek(_inflate(chunks, start, note))
-            break
+    chunks = _decompressed(chunks, note)
+    head = next(chunks, b"")
     for magic, problem in _UNREADABLE.items():
         if head.startswith(magic):
             raise UserError(f"{name} is {problem}.")
+    # chardet names no encoding for text with many colour codes or zeros.
+    encoding = chardet.detect(head, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
     decoder = io.IncrementalNewlineDecoder(
-        codecs.getincrementaldecoder(_encoding(head))("failslow.cp1252"), translate=True
+        codecs.getincrementaldecoder(encoding)("replace"), translate=True
     )
     rest = ""
-    for chunk in chunks:
+    for chunk in chain([head], chunks):
         text = rest + decoder.decode(chunk)
         end = text.rfind("\n") + 1
         rest = text[end:][-LONGEST_LINE:]

@@ -52,6 +52,13 @@ def metrics():
     return metrics
 
 
+def test_a_stage_counts_the_layers_of_all_its_chunks(metrics):
+    virtual = {"layout": Topology(pp=2, chunks=2), "layers": (1, 4, 2, 5)}
+    metrics.show(status().model_copy(update=virtual), None)
+    series = re.findall(r'failslow_stage_layers{stage="(\d+)"} (\d+)', scrape(metrics))
+    assert series == [("0", "3"), ("1", "9")]
+
+
 def test_ten_thousand_ranks_make_few_series(metrics):
     for number in range(500):
         metrics.event({"event": f"unheard_of_{number}"})

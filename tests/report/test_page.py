@@ -7,6 +7,7 @@ from click.testing import CliRunner
 
 from failslow.cli.main import main
 from failslow.report import page
+from failslow.topology.layout import Topology
 from tests.report.browser import CHROMIUM, look_at
 from tests.report.runs import MadeUpRun, eventful
 
@@ -50,6 +51,20 @@ def test_the_page_names_nothing_to_fetch_and_labels_drills(tmp_path):
     assert not re.search(r'https?:|url\(|@import|src=|href="(?!data:)', path.read_text())
     assert "from step 41 to 90, in a drill" in text_of(path)
     assert "Emulated" not in text_of(path) and "partial" not in text_of(path)
+
+
+def test_virtual_stages_are_told_by_stage_unless_only_chunks_changed(tmp_path):
+    with MadeUpRun(tmp_path, Topology(pp=2, chunks=2)) as run:
+        run.start(1, layers=(3, 3, 3, 3))
+        run.steps(5, 1000)
+        for layers in ((2, 4, 3, 3), (3, 4, 2, 3)):
+            run.replan(1, 1000, "Asked for.", layers=layers)
+            run.steps(5, 1000)
+    path = page.write_report(run.folder)
+    assert "Layers per stage went from [6, 6] to [5, 7]" in text_of(path)
+    assert "Layers per model chunk went from [2, 4, 3, 3] to [3, 4, 2, 3]" in text_of(path)
+    cells = re.findall(r'data-name="Layers">(.*)', path.read_text())
+    assert [re.findall(r">(\d+)<", cell) for cell in cells] == [["6", "6"], *[["5", "7"]] * 2]
 
 
 def test_a_killed_job_with_a_missing_node_gets_a_partial_report(tmp_path):
@@ -102,7 +117,7 @@ def test_a_run_that_failed_before_its_first_step(tmp_path):
 
 
 def test_long_lists_lose_their_middles(tmp_path, monkeypatch):
-    monkeypatch.setattr(page, "MOST_BYTES", 300_000)
+    monkeypatch.setattr(page, "MAX_BYTES", 300_000)
     with MadeUpRun(tmp_path) as run:
         run.start(1)
         for number in range(60):

@@ -144,7 +144,7 @@ class Metrics(Collector):
                 yield GaugeMetricFamily(f"failslow_{name}", text, value)
         states = {state: job.state == state for state in STATES}
         yield _labelled(GaugeMetricFamily, "state", "1 for the job's state.", "state", states)
-        layers = dict(enumerate(job.layers[:MAX_STAGES]))
+        layers = dict(enumerate(job.layout.layers_by_stage(job.layers)[:MAX_STAGES]))
         yield _labelled(GaugeMetricFamily, "stage_layers", "Layers on a stage.", "stage", layers)
 
     def _slowdowns(self, job: Standing, ended_ms: dict[str, float]) -> Iterator[Metric]:

@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from failslow.detect.finding import name_ranks
 from failslow.protocol.exit_codes import MEGATRON_EXIT_CODES
 from failslow.report.slowdowns import Change, Slowdown
+from failslow.topology.layout import Topology
 
 LONGEST_LIST = 8
 LOSSES = {
@@ -90,10 +91,17 @@ def counts(values: Sequence[int], holder: str) -> str:
     return f"{usual} each" + f", but {', '.join(others)}" * bool(others)
 
 
-def what_changed(change: Change) -> str:
+def by_stage(split: tuple[int, ...], topology: Topology | None) -> tuple[int, ...]:
+    return topology.layers_by_stage(split) if topology else split
+
+
+def what_changed(change: Change, topology: Topology | None) -> str:
     old, new, parts = change.old.plan, change.new.plan, []
+    stages = by_stage(old.layers, topology), by_stage(new.layers, topology)
     for noun, holder, before, after in (
-        ("layers per stage", "stage", old.layers, new.layers),
+        ("layers per stage", "stage", *stages)
+        if stages[0] != stages[1]
+        else ("layers per model chunk", "chunk", old.layers, new.layers),
         ("micro-batches per replica", "replica", old.micro_batches, new.micro_batches),
     ):
         if before != after:

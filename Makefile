@@ -3,7 +3,7 @@ BIN := .venv/bin
 # scripts/setup.sh puts programs from conda-forge here when it cannot use apt.
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
-.PHONY: setup test-setup run demo test test-slow test-compat test-cuda-abi test-gpu lint chaos bench
+.PHONY: setup test-setup run demo test test-slow test-compat test-cuda-abi test-gpu lint simulate chaos bench
 
 setup:
 	@scripts/setup.sh
@@ -50,6 +50,9 @@ lint: test-setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+simulate: test-setup
+	$(BIN)/python -m tests.simulator $(ARGS)
 
 # Its stock job runs on the checkout in MEGATRON_LM_PATH, or else on the newest release.
 chaos: test-setup $(if $(MEGATRON_LM_PATH),.tools/triton)

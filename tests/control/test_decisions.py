@@ -11,12 +11,13 @@ from failslow.control.preparation import check, memory_shortage
 from failslow.control.steps import StepJoiner
 from failslow.errors import Refusal
 from failslow.measure.step import rank_rows
-from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.capabilities import Capabilities, TrainerInfo
 from failslow.protocol.orders import Directives
 from failslow.protocol.reports import NodeStatus, StepSummary, Workers
 from failslow.protocol.requests import Request
 from failslow.system.host import cgroup_room, limiting_cgroups
 from failslow.topology.layout import Topology
+from failslow.topology.placement import Device
 from failslow.topology.split import Plan
 
 MEGABYTE = 1 << 20
@@ -95,6 +96,15 @@ def test_silence_while_redis_was_away_is_excused(membership):
     assert membership.absent(20) == []
 
 
+def test_a_device_is_known_by_its_host_and_gpu_and_not_by_its_slot(membership):
+    membership.hear(status("a", 0, gpus=("GPU-1", "GPU-2")), 1)
+    membership.hear(status("b", 1, gpus=("GPU-3",)), 1)
+    assert membership.devices() == (
+        *(Device("a", "GPU-1"), Device("a", "GPU-2")),
+        *(Device("b", "GPU-3"), Device("b", "GPU-3", share=1)),
+    )
+
+
 def test_steps_are_joined_in_order_and_once_with_the_plan_that_they_ran_under():
     joiner = StepJoiner(Topology(dp=2), 2, 7, Plan((4,), (2, 2)), after=10)
     joiner.note(Directives(serial=3, micro_batches=(3, 1)))
@@ -136,9 +146,8 @@ def test_a_parent_cgroups_limit_counts_and_its_cache_does_not(tmp_path):
 
 def test_a_remedy_that_the_trainer_cannot_take_is_refused_with_its_reason():
     plan = Plan((4, 4), (2, 2))
-    trainer_info = TrainerInfo(
-        topology=Topology(1, 2, 2), refusals={"rebalance": "it uses expert parallelism"}
-    )
+    capabilities = Capabilities(refusals={"rebalance": "it uses expert parallelism"})
+    trainer_info = TrainerInfo(topology=Topology(1, 2, 2), capabilities=capabilities)
     check(Request(action="restart", change=Plan((3, 5))), plan, trainer_info)
     with pytest.raises(Refusal, match="expert parallelism"):
         check(Request(action="rebalance", change=Plan(micro_batches=(3, 1))), plan, trainer_info)

@@ -9,7 +9,7 @@ from failslow.control.mitigation import Mitigation
 from failslow.control.state import ControllerState
 from failslow.control.transitions import JobState
 from failslow.measure.step import Clock
-from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Order
 from failslow.protocol.reports import Timings
 from failslow.runlog.event_log import EventLog
@@ -25,9 +25,10 @@ class Watched:
         self.simulated.clock = Clock.ENQUEUE
         self.state = ControllerState(
             order=Order(),
-            stage=JobState.RUNNING,
+            job_state=JobState.RUNNING,
             plan=self.simulated.plan,
-            trainer_info=TrainerInfo(topology=topology),
+            expected=expected_trainer(job),
+            trainer_info=expected_trainer(job),
         )
         event_log.event_listeners.append(self.events.append)
         self.mitigation = Mitigation(job, self.state, event_log, lambda request: None)
@@ -36,7 +37,7 @@ class Watched:
         for _ in range(steps):
             self.simulated.step += 1
             step = self.simulated.measure()
-            self.mitigation.observe(replace(step, time_ms=step.time_ms * stretch), options=None)
+            self.mitigation.observe(replace(step, time_ms=step.time_ms * stretch), allowed=None)
         return self.state.order.directives
 
 

@@ -49,7 +49,8 @@ class Pipeline:
             order=Order(),
             plan=trainer_info.plan,
             trainer_info=trainer_info,
-            stage=JobState.RUNNING,
+            expected=trainer_info,
+            job_state=JobState.RUNNING,
             step=trainer_info.step,
         )
         membership = NodeMembership(JOB, "a", (), 0)

@@ -14,15 +14,18 @@ from failslow.protocol.reports import Diagnosis, NodeStatus, Workers
 
 
 class Job:
-    """One node's workers, as the watchdog hears of them once a second. It is the journal, too."""
+    """One node's workers, as the watchdog hears of them once a second. It is the event log, too."""
 
     folder = Path("log_rank0")
 
     def __init__(self, script=(), shared=True, **flags):
         job = resolve(flags, {}, None, script, lambda _: 0)
-        trainer_info = expected_trainer(resolve({}, {}, None, (), lambda _: 0))
+        expected = expected_trainer(job)
+        resuming = expected.capabilities.refined({}, resumes=True)
+        trainer_info = expected.model_copy(update={"capabilities": resuming})
         launch = Launch(
             generation=1,
+            topology=job.topology,
             plan=trainer_info.plan,
             resume=Resume(),
             rendezvous_addr="",
@@ -30,14 +33,17 @@ class Job:
             shared_checkpoints=shared,
         )
         self.state = ControllerState(
-            order=Order(launch=launch), plan=trainer_info.plan, trainer_info=trainer_info
+            order=Order(launch=launch),
+            plan=trainer_info.plan,
+            expected=expected,
+            trainer_info=trainer_info,
         )
         self.membership = NodeMembership(job, "a", (), 0)
         self.watchdog = Watchdog(job, self.state, self.membership, self, dict, 0)
         self.now, self.activity, self.events = 0, 0, []
 
-    def event(self, event, message, level="info", /, **fields):
-        self.events.append((event, message, self.now))
+    def write(self, event):
+        self.events.append((event.name, event.message, self.now))
 
     def pause(self, phase, seconds, suspended=False):
         """Returns after how many seconds the workers were killed, if they were."""

@@ -9,7 +9,8 @@ import click
 
 from failslow.bus import keys
 from failslow.cli import main, run
-from failslow.control.transitions import JobState
+from failslow.control.transitions import JOB, JobState
+from failslow.protocol import events
 from scripts.flag_tables import tables
 
 ROOT = Path(__file__).parents[2]
@@ -48,9 +49,18 @@ def test_the_reference_has_every_event_and_no_other():
     section = REFERENCE.partition("### Events")[2].partition("\n## ")[0]
     cells = re.findall(r"^\| (`.*?) \|", section, re.M)
     documented = set(re.findall(r"`(\w+)`", " ".join(cells)))
-    written = set(re.findall(r'(?:(?:event|notice|_warn|_say)\(\s*|event=)"(\w+)"', SOURCE))
-    assert written <= documented
-    assert not [event for event in documented if f'"{event}"' not in SOURCE]
+    assert documented == events.BY_NAME.keys()
+    assert not [kind for kind in events.BY_NAME.values() if f"events.{kind.__name__}" not in SOURCE]
+
+
+def test_the_state_diagram_is_the_table_of_transitions():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    drawn = set(re.findall(r"^ +(\w+) --> (\w+)", page, re.M))
+    # Any state can end the job, which the page says in words.
+    table = {(old, new) for old, following in JOB.items() for new in following}
+    assert {pair for pair in drawn if pair[1] != JobState.ENDED} == {
+        pair for pair in table if pair[1] != JobState.ENDED
+    }
 
 
 def test_links_and_make_targets_exist():

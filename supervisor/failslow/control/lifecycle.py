@@ -114,7 +114,7 @@ class Lifecycle:
         self._announcer.generation(is_set_up=bool(info))
 
     def restart(self, stop: Stop) -> None:
-        """Stop the workers in order, so that the next generation can take the record's target."""
+        """Stop the workers in order, so that the next generation can take the target."""
         state = self._state
         new_split = bool(state.target and state.target.layers != state.plan.layers)
         state.instruct(stop=max(stop, state.order.stop), new_split=new_split)
@@ -136,10 +136,8 @@ class Lifecycle:
     def stop_declined(self, problem: str) -> None:
         """The workers could put their state nowhere, and so train on."""
         state, ending = self._state, self._state.ending
-        if state.order.stop == Stop.NO or state.job_state not in (
-            JobState.STARTING,
-            JobState.STOPPING,
-        ):
+        stopping = state.job_state in (JobState.STARTING, JobState.STOPPING)
+        if state.order.stop == Stop.NO or not stopping:
             return
         if not (ending and ending.problem):
             self._event_log.write(events.StopDeclined(problem, step=state.step))
@@ -276,12 +274,10 @@ class Lifecycle:
 
     def _has_nothing_left_to_do(self, workers: list[Workers | None]) -> bool:
         state, secured = self._state, outcome.secured_state(workers)
+        works_on = not state.capabilities.exits_after_training
         if any(each and each.diverged for each in workers):
             state.clear_at = state.clear_at or self._now + _DIVERGED_SECONDS
-        elif secured and (
-            self._state.capabilities.exits_after_training
-            or not (secured.finished or secured.own_reason)
-        ):
+        elif secured and not (works_on and (secured.finished or secured.own_reason)):
             patience = min(_LEAVING_SECONDS, self._job.settings.phase_timeout or _LEAVING_SECONDS)
             state.clear_at = state.clear_at or self._now + patience
         elif self._watchdog.deadlines.quiet(self._now) > _STRANDED_SECONDS:
@@ -315,24 +311,13 @@ class Lifecycle:
         self._reconfigurer.transfer()
         if found := outcome.divergence(workers, state.topology):
             self._after_divergence(found)
-        elif stopped := self._how_it_stopped(workers):
+        elif stopped := outcome.orderly_stop(workers, state):
             if any(each and each.failures for each in workers):
                 self._announcer.name_failure(workers, absent)
             self._after_stop(stopped)
         else:
             story, failure = self._announcer.name_failure(outcome.blame_early_exit(workers), absent)
             self._recover(recovery.after_failure(self._job, state, story, failure), failure)
-
-    def _how_it_stopped(self, workers: list[Workers | None]) -> Stopped | None:
-        """None if the generation has failed."""
-        stops = [each.stopped for each in workers if each and each.stopped]
-        whole = len(stops) == len(workers)
-        stopped = max(stops, key=lambda each: each.problem) if whole else None
-        stopped = stopped or outcome.secured_state(workers) or outcome.saved_as_ordered(self._state)
-        if stopped and stopped.finished and not self._state.capabilities.exits_after_training:
-            # A script may have been in the middle of its work after training, such as an export.
-            return stopped if whole and not any(each and each.alive for each in workers) else None
-        return stopped
 
     def _after_stop(self, stopped: Stopped) -> None:
         state, launch = self._state, self._state.order.launch

@@ -6,7 +6,6 @@ from failslow.control.state import ControllerState, Divergence
 from failslow.measure.step import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks
-from failslow.protocol.orders import Stop
 from failslow.protocol.reports import Failure, Stopped, Workers
 from failslow.topology.layout import Topology
 
@@ -22,11 +21,18 @@ def secured_state(nodes: Nodes) -> Stopped | None:
     return None if step is None else Stopped(step=step, state="memory")
 
 
-def saved_as_ordered(state: ControllerState) -> Stopped | None:
-    """The workers were told to stop, and their latest step is on the disk."""
-    if state.order.stop != Stop.NO and state.stepped and state.saved_step >= state.step:
+def orderly_stop(nodes: Nodes, state: ControllerState) -> Stopped | None:
+    """None if the generation has failed."""
+    stops = [node.stopped for node in nodes if node and node.stopped]
+    whole = len(stops) == len(nodes)
+    stopped = max(stops, key=lambda each: each.problem) if whole else secured_state(nodes)
+    # Workers that were told to stop may all have died right after their save.
+    if not stopped and state.order.stop and state.stepped and state.saved_step >= state.step:
         return Stopped(step=state.saved_step, state="disk")
-    return None
+    if stopped and stopped.finished and not state.capabilities.exits_after_training:
+        # A script may have been in the middle of its work after training, such as an export.
+        return stopped if whole and not any(node and node.alive for node in nodes) else None
+    return stopped
 
 
 def divergence(nodes: Nodes, topology: Topology) -> Divergence | None:

@@ -1,0 +1,108 @@
+"""A slice of `make simulate`, bugs that it must find, and some schedules of its own."""
+
+import re
+
+import pytest
+
+from failslow.control import controller, outcome, resume
+from failslow.protocol import events
+from tests.simulator.world import STEPS, World
+
+SEEDS = range(400)
+
+
+def broken_rules():
+    for seed in SEEDS:
+        try:
+            World(seed).run()
+        except AssertionError as error:
+            yield f"seed {seed}: {error}"
+
+
+def test_no_schedule_breaks_a_rule():
+    assert not list(broken_rules())
+
+
+def test_it_finds_a_hand_over_that_is_thrown_away_when_a_worker_dies(monkeypatch):
+    monkeypatch.setattr(outcome, "secured_state", lambda nodes: None)
+    assert re.search("was given up|is older than", next(broken_rules()))
+
+
+def test_it_finds_a_successor_that_forgets_a_stop(monkeypatch):
+    start = controller.Controller.__init__
+
+    def forgetful(self, job, state, *rest):
+        state.stops = []
+        start(self, job, state, *rest)
+
+    monkeypatch.setattr(controller.Controller, "__init__", forgetful)
+    assert "no answer" in next(broken_rules())
+
+
+def test_it_finds_a_read_error_that_is_taken_for_an_empty_folder(monkeypatch):
+    choose = resume.choose
+
+    def hasty(capabilities, store, event_log):
+        return resume.Resume() if store.trouble else choose(capabilities, store, event_log)
+
+    monkeypatch.setattr(resume, "choose", hasty)
+    assert "older than" in next(broken_rules())
+
+
+def test_an_order_takes_no_nonsense():
+    state = World(0).controller.state
+    with pytest.raises(ValueError, match="intent"):
+        state.instruct(intent="nonsense")
+
+
+def told(world, kind):
+    return [event for event in world.events if type(event) is kind]
+
+
+def prompt(*faults):
+    """Both kinds of trainer, with messages that are never late."""
+    for seed in range(8):
+        world = World(seed, faults)
+        world.delay = lambda: 0
+        yield world.run()
+
+
+def test_a_split_that_runs_out_of_memory_is_refused_and_costs_no_step():
+    for world in prompt((10, "repartition_too_far")):
+        ((refusal,),) = world.answers.values()
+        assert "old plan stays" in refusal and "out of memory" in refusal
+        first, *_, last = told(world, events.GenerationStarted)
+        assert (last.source, last.plan) == ("memory", first.plan)
+        assert world.disk.newest_good() == STEPS
+
+
+def test_a_bad_step_is_made_again_once():
+    for world in prompt((12, "bad_step")):
+        assert len(told(world, events.LossRecovered)) == 1 and not told(world, events.WorkerFailed)
+        assert world.controller.state.order.exit_code == 0
+    for world in prompt((12, "bad_step"), (12, "bad_step")):
+        assert len(told(world, events.LossDiverged)) == 1
+        assert world.controller.state.order.exit_code == 1
+        assert len(told(world, events.GenerationStarted)) == 2
+
+
+@pytest.mark.parametrize("second", range(11, 18))
+def test_a_crash_undoes_a_repartition_only_if_that_has_yet_to_make_a_step(second):
+    for world in prompt((4, "repartition"), (second, "kill_worker")):
+        ((refusal,),) = world.answers.values()
+        before, after, *_ = told(world, events.GenerationStarted)
+        assert world.controller.state.plan.layers == (before if refusal else after).plan.layers
+        assert bool(refusal) != bool(told(world, events.PlanApplied))
+
+
+def test_a_crash_after_the_folder_was_deleted_does_not_start_over():
+    for world in prompt((13, "delete_folder"), (13, "kill_worker")):
+        order = world.controller.state.order
+        assert order.exit_code == 1 and "has gone" in order.exit_reason
+        assert len(told(world, events.StorageFailed)) == 1
+
+
+def test_a_deleted_folder_gets_a_checkpoint_at_once():
+    for world in prompt((10, "delete_folder")):
+        assert len(told(world, events.StorageFailed)) == 1
+        assert len(told(world, events.StorageRestored)) == 1

@@ -26,6 +26,7 @@ class Job:
         self.loss_ms = 1.0
         self.clock = Clock.BLOCKING
         self.hooks = True
+        self.devices = ()
         self.edit = lambda step: step
         self.step = self.generation = 0
         self.events, self.tests = [], []
@@ -104,6 +105,7 @@ class Job:
             ranks=rows,
             traffic=traffic,
             communicators=self.communicators,
+            devices=self.devices,
         )
 
     def run_test(self, test):

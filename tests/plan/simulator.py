@@ -8,6 +8,7 @@ import numpy as np
 from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, Episode, Step, rank_rows
 from failslow.plan.policy import AllowedActions, Policy
 from failslow.topology.layout import Topology
+from failslow.topology.placement import Device
 from failslow.topology.split import Plan, even_split
 
 OPTIONS = AllowedActions(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
@@ -82,6 +83,7 @@ class Job:
             even_split(self.micro_batches, topology.dp),
         )
         self.policy = Policy(topology, self.ranks_per_node, self.act)
+        self.devices = tuple(Device("first", str(slot)) for slot in range(topology.world_size))
         self.random = np.random.default_rng(self.seed)
         self.phases = np.random.default_rng([self.seed, 1])
         self.in_slow_phase = self.phases.random(topology.world_size) < 0.5
@@ -146,6 +148,7 @@ class Job:
             ranks=rows,
             traffic=self._traffic(),
             communicators=self.communicators,
+            devices=self.devices,
         )
 
     def used_mb(self, plan):
@@ -235,6 +238,12 @@ class Job:
             self.clock_ms += pause_ms
             kept = [slot for slot in self.slow if slot // self.ranks_per_node not in decision.nodes]
             self.slow = {slot: self.slow[slot] for slot in kept}
+            self.devices = tuple(
+                device._replace(host=f"spare at {self.step}")
+                if slot // self.ranks_per_node in decision.nodes
+                else device
+                for slot, device in enumerate(self.devices)
+            )
             self.policy.applied(decision, pause_ms)
         elif outcome != "unanswered":
             self.policy.failed(decision, out_of_memory=outcome == "out of memory")

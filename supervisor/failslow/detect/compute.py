@@ -9,6 +9,8 @@ from failslow.detect.evidence import lasting, symptoms
 from failslow.detect.finding import MAX_NAMED, Finding
 from failslow.detect.hardware import Verdict, shard_groups
 from failslow.detect.lateness import LatenessWatch
+from failslow.measure.cost import work_from_waits
+from failslow.measure.host_noise import HostNoise
 from failslow.measure.stats import ranks_by_slot
 from failslow.measure.step import Clock, HardwareResult, Step, arrived_late, sampled_ms
 from failslow.topology.layout import Topology
@@ -19,7 +21,7 @@ class Sampler:
     """Gathers one row for each rank: a slow GPU may report its sampled times a step late."""
 
     def __init__(self) -> None:
-        self._held: np.ndarray | None = None
+        self._partial: np.ndarray | None = None
         self._plan: Plan | None = None
 
     def take(self, step: Step) -> np.ndarray | None:
@@ -28,39 +30,37 @@ class Sampler:
         if step.ranks is None:
             return None
         if earlier is not step.plan and earlier != step.plan and arrived_late(step.ranks):
-            self._held = None
+            self._partial = None
             return None
         rows = step.ranks[np.isfinite(step.ranks["compute_ms"]) & (step.ranks["compute_ms"] > 0)]
         if not len(rows):
             return None
-        held, self._held = self._held, None
-        if held is not None and len(rows) < len(step.ranks):
-            if np.isin(rows["rank"], held["rank"]).any():
-                self._held = rows
-                return held
-            rows = np.concatenate([held, rows])
+        partial, self._partial = self._partial, None
+        if partial is not None and len(rows) < len(step.ranks):
+            if np.isin(rows["rank"], partial["rank"]).any():
+                self._partial = rows
+                return partial
+            rows = np.concatenate([partial, rows])
             rows = rows[np.argsort(rows["rank"])]
         if len(rows) >= len(step.ranks):
             return rows
-        self._held = rows
+        self._partial = rows
         return None
 
 
 def _rows_from_waits(step: Step) -> np.ndarray | None:
-    """For a script with no hooks: what a rank does not spend blocked on others is its work."""
     if step.ranks is None:
         return None
     clocks = np.zeros(0) if step.traffic is None else step.traffic["clock"]
     if len(clocks) and not (clocks == Clock.BLOCKING).any():
         return None
-    rows = step.ranks[step.ranks["wait_ms"] < step.time_ms]
-    rows["compute_ms"] = step.time_ms - rows["wait_ms"]
+    rows = work_from_waits(step, step.ranks)
     return rows if len(rows) > 1 and rows["wait_ms"].any() else None
 
 
 class ComputeCause:
-    def __init__(self, topology: Topology, can_test: bool) -> None:
-        self.devices = DeviceWatch(topology)
+    def __init__(self, topology: Topology, can_test: bool, host_noise: HostNoise) -> None:
+        self.devices = DeviceWatch(topology, host_noise)
         self.lateness = LatenessWatch(topology)
         self.doubtful: list[int] = []
         """Ranks that look slow but are not named until they have been tested."""

@@ -13,6 +13,8 @@ from failslow.detect.links import LinkCause
 from failslow.detect.sampling import SamplingCost, SamplingWindows
 from failslow.detect.steptime import Slowdown, StepTimeWatch
 from failslow.detect.survey import LinkSurvey
+from failslow.measure.device_ids import DeviceIds
+from failslow.measure.host_noise import HostNoise
 from failslow.measure.step import Clock, Episode, HardwareResult, HardwareTest, Step
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
@@ -30,7 +32,11 @@ class Detector:
 
     Without a `topology`, all ranks count as replicas of one stage. `can_test` says that the caller
     runs what `take_test` returns. `ranks_per_node` lets tests tell a node's inner links from its
-    outer ones, which are slower by design.
+    outer ones, which are slower by design. `noisy_host` allows for ranks that compute on a host's
+    shared cores, and is false on GPUs.
+
+    The parts that keep a history are given plans with device ids for slots. To them, other hardware
+    in a slot is a change of placement.
     """
 
     def __init__(
@@ -38,11 +44,14 @@ class Detector:
         topology: Topology | None = None,
         can_test: bool = False,
         ranks_per_node: int | None = None,
+        noisy_host: bool = True,
     ) -> None:
         self._topology = topology or Topology(dp=2**30)
         self._can_test = can_test and topology is not None
         self._ranks_per_node = ranks_per_node
-        self._compute = ComputeCause(self._topology, self._can_test)
+        self._device_ids = DeviceIds()
+        self._host_noise = HostNoise(noisy_host)
+        self._compute = ComputeCause(self._topology, self._can_test, self._host_noise)
         self._sampler = Sampler()
         self._sampling_cost = SamplingCost()
         self._sampling = SamplingWindows()
@@ -50,7 +59,7 @@ class Detector:
         self._survey = LinkSurvey(self._topology, ranks_per_node)
         self._surveying = False
         self._tested_ranks: tuple[int, ...] = ()
-        self._imbalance = ImbalanceWatch(topology or Topology())
+        self._imbalance = ImbalanceWatch(topology or Topology(), self._host_noise)
         self._book = EpisodeBook()
         self._watch = StepTimeWatch()
         self._watches: dict[Plan, StepTimeWatch] = {}
@@ -85,6 +94,8 @@ class Detector:
         if not step.routine or not 0 < step.time_ms < math.inf:
             return changed
         self._latest = step
+        self._device_ids.follow(step.devices)
+        step = self._by_id(step)
         self._since_test += 1
         slowdown = self._watch.slowdown
         has_times = step.ranks is not None and bool((step.ranks["compute_ms"] > 0).any())
@@ -108,10 +119,11 @@ class Detector:
         """A test that would settle a doubt. Each is handed out once, and not too often."""
         if not self._can_test or self._latest is None:
             return None
-        if test := self._test_of_suspects(self._latest.plan):
+        plan = self._device_ids.plan_by_id(self._latest.plan)
+        if test := self._test_of_suspects(plan):
             self._surveying, self._tested_ranks = False, test.ranks
             return test
-        if pairs := self._survey.take_pairs(self._latest):
+        if pairs := self._survey.take_pairs(self._latest, plan.placement):
             self._surveying = True
             return HardwareTest(pairs=pairs)
         return None
@@ -119,16 +131,17 @@ class Detector:
     def judge(self, result: HardwareResult, ratio: float = hardware.SLOW_TRANSFER) -> Verdict:
         """What a test shows, given what earlier ones have."""
         plan = self._latest.plan if self._latest else Plan()
-        healthy_ms = self._survey.healthy_ms(list(result.transfer_ms), plan)
+        by_id = self._device_ids.plan_by_id(plan)
+        healthy_ms = self._survey.healthy_ms(list(result.transfer_ms), by_id)
         return hardware.judge(result, self._ranks_per_node, plan, ratio, healthy_ms)
 
     def observe_test(self, result: HardwareResult) -> list[Episode]:
         """Take the result of a test from `take_test`, and return the episodes that it changed."""
-        step = self._latest
-        if step is None:
+        if self._latest is None:
             return []
+        step = self._by_id(self._latest)
         if self._surveying:
-            self._take_survey(result, step)
+            self._take_survey(result, step, self._latest.plan)
         else:
             self._take_test_of_suspects(result, step)
         changed = self._conclude(step, None)
@@ -136,6 +149,10 @@ class Detector:
             # Only tests that settle nothing make the next one wait longer.
             self._test_gap = FIRST_TEST_GAP
         return changed
+
+    def _by_id(self, step: Step) -> Step:
+        plan = self._device_ids.plan_by_id(step.plan)
+        return step if plan is step.plan else replace(step, plan=plan)
 
     def _test_of_suspects(self, plan: Plan) -> HardwareTest | None:
         ranks, pairs = self._compute.doubtful, self._links.doubtful_pairs()
@@ -167,13 +184,13 @@ class Detector:
         }
         all_ranks = replace(result, matmul_ms={**untested, **result.matmul_ms})
         self._compute.take_result(all_ranks, clear, step.plan)
-        self._links.take_result(result, clear, faint, step, devices.cpu_contention.crowded)
+        self._links.take_result(result, clear, faint, step, self._host_noise.crowded)
 
-    def _take_survey(self, result: HardwareResult, step: Step) -> None:
-        plan, crowded = step.plan, self._compute.devices.cpu_contention.shared
+    def _take_survey(self, result: HardwareResult, step: Step, by_slot: Plan) -> None:
+        plan, crowded = step.plan, self._host_noise.shared
         healthy_ms = self._survey.healthy_ms(list(result.transfer_ms), plan)
         slow = hardware.slow_transfers(
-            result, self._ranks_per_node, plan, hardware.SLOW_TRANSFER, healthy_ms, crowded
+            result, self._ranks_per_node, by_slot, hardware.SLOW_TRANSFER, healthy_ms, crowded
         )
         for pair, usual_ms in self._survey.take_result(result, slow, plan).items():
             evidence = hardware.transfer_sentence(result, pair, usual_ms, pair in healthy_ms)
@@ -219,8 +236,7 @@ class Detector:
         return changed
 
     def _noisy(self) -> bool:
-        devices = self._compute.devices
-        return devices.cpu_contention.shared or devices.common_rise > 0.1
+        return self._host_noise.shared or self._compute.devices.common_rise > 0.1
 
     def _measure(self, step: Step, recovered: Slowdown | None) -> None:
         healthy_ms = self._watch.healthy_ms
@@ -233,7 +249,7 @@ class Detector:
         if devices.slow:
             self._imbalance.pause()
         elif rows is not None:
-            self._imbalance.add(step, rows, devices.cpu_contention.crowded)
+            self._imbalance.add(step, rows)
         timed = (
             None if step.traffic is None else step.traffic[step.traffic["clock"] != Clock.ENQUEUE]
         )

@@ -1,6 +1,7 @@
 """Finds devices that compute slowly, from each rank's time per layer and micro-batch.
 
-State is kept by slot, so it survives restarts and changes of plan. Costs are logarithms.
+State is kept by device id, so it survives restarts, changes of plan and changes of slot.
+Costs are logarithms.
 """
 
 import math
@@ -11,14 +12,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from failslow.detect import host_time
-from failslow.detect.speed_drift import DriftWatch
-from failslow.measure.cpu_contention import CpuContention
+from failslow.measure.cost import device_cost
+from failslow.measure.host_noise import HostNoise
 from failslow.measure.stats import (
     MAD_TO_SIGMA,
     group_low_median,
     low_median,
     places_of,
-    share_of,
     slots_of,
 )
 from failslow.measure.step import Step
@@ -39,7 +39,7 @@ _SLOT = np.dtype(
         ("usual", "<f8"),
         ("usual_data", "<f4"),
         ("last_cost", "<f4"),
-        *CpuContention.FIELDS,
+        *HostNoise.FIELDS,
         *host_time.FIELDS,
         # What a slow device's excess was when a change of plan made its old cost meaningless.
         ("carried", "<f4"),
@@ -64,20 +64,20 @@ class SlowDevice:
 
 
 class DeviceWatch:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, host_noise: HostNoise) -> None:
         self.slow: dict[int, SlowDevice] = {}
         self.suspects: set[int] = set()
-        """Slots that are slow, or have been for too few steps to say."""
+        """Devices that are slow, or have been for too few steps to say."""
         self.common_rise = 0.0
         """How much slower than usual the typical device is."""
-        self.cpu_contention = CpuContention()
-        self._drift = DriftWatch()
+        self._host_noise = host_noise
         self._topology = topology
         self._state = np.zeros(0, _SLOT)
         self._excused: set[int] = set()
+        self._absent: set[int] = set()
         self._plan: Plan | None = None
         self._by_layer = False
-        self._noise = 0.0
+        self._noise = self._reach = 0.0
         self._jitters: deque[float] = deque(maxlen=100)
         self._last_common = 0.0
         self._samples = 0
@@ -93,11 +93,11 @@ class DeviceWatch:
         if slots.max() >= len(self._state):
             extra = np.zeros(slots.max() + 1 - len(self._state), _SLOT)
             self._state = np.concatenate([self._state, extra])
-        by_layer = bool((rows["layer_ms"] > 0).all())
+        cost_ms, by_layer = device_cost(step, rows, self._topology, per_token=True)
         self._follow_plan(step.plan, by_layer)
-        stages, _, _ = places_of(self._topology, rows["rank"])
+        stages, _, shards = places_of(self._topology, rows["rank"])
         state = self._state[slots]
-        cost = self._cost(step, rows, state)
+        cost = self._with_delays(np.log(cost_ms), rows, state, stages, shards)
         self._learn_start(state, cost)
         expected, has_peers = self._expected(state, stages, slots, step.plan)
         rise = cost - expected
@@ -106,7 +106,7 @@ class DeviceWatch:
         self.common_rise, self._last_common = min(common, self._last_common), common
         # And where most ranks have become quicker, one that has not is slow.
         rise -= self.common_rise + min(0.0, -low_median(-rise))
-        luck = self.cpu_contention.add(rows, state, cost)
+        luck = self._host_noise.add_waits(rows, state, cost)
         # A rank that was named for a taken core has not recovered just because others queue too.
         luck[np.isin(slots, [slot for slot, device in self.slow.items() if device.contended])] = 0
         rise -= np.clip(rise, 0, luck)
@@ -115,7 +115,9 @@ class DeviceWatch:
             self._judge(state, slots, expected, has_peers)
         self._learn(state, slots, cost)
         self._state[slots] = state
-        self._drift.add(self._state["last_cost"], self.slow)
+        last_costs = np.exp(self._state["last_cost"], dtype=float)
+        self._host_noise.add_costs(last_costs, [*self.slow, *self._absent])
+        self._reach = self._host_noise.reach()
         for slot in [slot for slot, device in self.slow.items() if device.factor <= 1]:
             self._recover(slot)
 
@@ -124,27 +126,35 @@ class DeviceWatch:
         if old is None:
             self._by_layer = by_layer
             return
-        moved = (old.layers, old.placement) != (plan.layers, plan.placement)
-        if moved and plan.placement:
-            for slot in self.slow.keys() - set(plan.placement):
+        moved = old.placement != plan.placement
+        if moved:
+            present = plan.placement or range(len(old.placement))
+            self._absent = set(range(len(self._state))).difference(present)
+            for slot in self._absent & self.slow.keys():
                 self._recover(slot)
         # Without layer times, the embedding and the loss blur the cost of a layer.
-        if by_layer != self._by_layer or (moved and not by_layer and self._topology.pp > 1):
-            self._state[:] = 0
-            for slot, device in self.slow.items():
-                self._state["carried"][slot] = math.log(device.factor)
+        blurred = not by_layer and self._topology.pp > 1
+        if by_layer != self._by_layer or (blurred and old.layers != plan.layers):
+            self._start_afresh(np.arange(len(self._state)))
+        elif blurred and moved:
+            ranks = np.arange(len(plan.placement or old.placement))
+            before, now = slots_of(old, ranks), slots_of(plan, ranks)
+            self._start_afresh(now[(now != before) & (now < len(self._state))])
         self._by_layer = by_layer
 
-    def _cost(self, step: Step, rows: np.ndarray, state: np.ndarray) -> np.ndarray:
-        stages, replicas, shards = places_of(self._topology, rows["rank"])
-        work = share_of(self._topology.layers_by_stage(step.plan.layers), stages)
-        if (rows["tokens"] > 0).all():
-            work *= rows["tokens"]
-        elif step.plan.micro_batches:
-            work *= share_of(step.plan.micro_batches, replicas)
-        else:
-            work *= step.batch_size or 1
-        cost = np.log(rows["layer_ms" if self._by_layer else "compute_ms"] / work)
+    def _start_afresh(self, slots: np.ndarray) -> None:
+        self._state[slots] = 0
+        for slot in self.slow.keys() & slots.tolist():
+            self._state["carried"][slot] = math.log(self.slow[slot].factor)
+
+    def _with_delays(
+        self,
+        cost: np.ndarray,
+        rows: np.ndarray,
+        state: np.ndarray,
+        stages: np.ndarray,
+        shards: np.ndarray,
+    ) -> np.ndarray:
         # A loader counts by how much longer it takes than it did, or than its peers' do.
         data = np.nan_to_num(rows["data_ms"] / rows["compute_ms"], posinf=0.0)
         if data.any():
@@ -203,11 +213,11 @@ class DeviceWatch:
         # The more devices there are, the further the unluckiest of them strays.
         errors = (4 + math.sqrt(math.log(len(slots)) / 2)) * (1 + 3 / self._samples)
         contended = state["contended_for"] >= SHORTEST
-        score = np.zeros(len(slots))
+        score, reach = np.zeros(len(slots)), self._reach
         for window in WINDOWS:
             ordered = np.sort(rises[:, -window:], axis=1)
             error = self._noise * np.sqrt(1.5 / window + 1 / np.minimum(samples, MEMORY_STEPS))
-            threshold = np.maximum(max(MIN_RISE, self._drift.reach), errors * error)
+            threshold = np.maximum(max(MIN_RISE, reach), errors * error)
             threshold[contended] = 2 * MIN_RISE
             # Most of a window must be slow, and all of the shortest: spikes come in clusters.
             quick = ordered[:, 0 if window == SHORTEST else window // 4]
@@ -238,7 +248,7 @@ class DeviceWatch:
             level = max(MIN_REMAINDER, min(1.5 * self._noise, excess / 2))
             # Once a taken core is free again, what is left must be a fault in its own right.
             device.contended |= bool(contended[index])
-            level = max(level, self._drift.reach * (1 if device.contended else 0.6))
+            level = max(level, reach * (1 if device.contended else 0.6))
             if np.sort(rises[index, -window:])[-2 - window // 8] < level and not contended[index]:
                 device.factor = 1.0
             elif latest[index] > level:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from failslow.detect.finding import Finding
+from failslow.measure.host_noise import HostNoise
 from failslow.measure.stats import places_of, share_of
 from failslow.measure.step import Step
 from failslow.topology.layout import Topology
@@ -41,10 +42,10 @@ def _move_together(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 class ImbalanceWatch:
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, host_noise: HostNoise) -> None:
         self.stages: Finding | None = None
         self.data: Finding | None = None
-        self._topology = topology
+        self._topology, self._host_noise = topology, host_noise
         self._samples: deque[_Sample] = deque(maxlen=WINDOW)
         self._plan = Plan()
         self._first_layers: tuple[int, ...] = ()
@@ -53,7 +54,7 @@ class ImbalanceWatch:
         """Forget recent steps, because a slow device has skewed them."""
         self._samples.clear()
 
-    def add(self, step: Step, rows: np.ndarray, crowded: bool) -> None:
+    def add(self, step: Step, rows: np.ndarray) -> None:
         topology = self._topology
         if topology.pp == topology.dp == 1:
             return
@@ -69,7 +70,7 @@ class ImbalanceWatch:
         tokens = _means(rows["tokens"] / batches, replicas, topology.dp)
         if np.isfinite(tokens).all() and np.ptp(tokens) > 0.02 * tokens.mean():
             follows_data = _move_together(by_replica / typical, tokens / tokens.mean())
-        elif crowded or (rows["cpu_wait_ms"] > 0.05 * rows["compute_ms"]).any():
+        elif self._host_noise.disturbed(rows):
             follows_data = False
         elif topology.pp > 1:
             # A long sample slows its replica on every stage; noise strikes devices one by one.

@@ -98,7 +98,7 @@ def _lacks_peers(pairs: Sequence[Pair], plan: Plan, ranks_per_node: int | None) 
 
 
 class LinkSurvey:
-    """Says when to test all links, and keeps their healthy times, by slot."""
+    """Says when to test all links, and keeps their healthy times, by device id."""
 
     def __init__(self, topology: Topology, ranks_per_node: int | None) -> None:
         self._topology, self._ranks_per_node = topology, ranks_per_node
@@ -125,9 +125,8 @@ class LinkSurvey:
         waited = self._since_test >= (MIN_GAP if self._found_once else max(MIN_GAP, gap))
         self._due = self._unexplained_for > patience and waited
 
-    def take_pairs(self, step: Step) -> tuple[Pair, ...]:
-        """The links to test now, if any."""
-        placement = step.plan.placement
+    def take_pairs(self, step: Step, placement: tuple[int, ...]) -> tuple[Pair, ...]:
+        """The links to test now, if any. `placement` has each rank's device id."""
         settled = self._healthy_for >= REFERENCE_STEP and not self._ever_timed
         if not self._due and (not settled or placement in self._referenced):
             return ()

@@ -16,7 +16,6 @@ FULL_RESPONSE = 0.4
 
 class CpuContention:
     FIELDS = (("last_wait", "<f4"), ("contended_for", "<i4"))
-    """What it keeps in each device's record."""
 
     def __init__(self) -> None:
         self._samples = 0
@@ -25,16 +24,14 @@ class CpuContention:
 
     @property
     def shared(self) -> bool:
-        """Whether most ranks wait for a core now and then."""
         return max(self._sharing, self._recent_sharing) > SHARED
 
     @property
     def crowded(self) -> bool:
-        """Whether most ranks queue for cores, which makes any of them slow at times."""
         return max(self._sharing, self._recent_sharing) > CROWDED
 
     def add(self, rows: np.ndarray, state: np.ndarray, cost: np.ndarray) -> np.ndarray:
-        """Return how much of each rank's cost may be only its luck with the scheduler."""
+        """Count for how long each core has been taken, and return what each rank is excused."""
         wait = np.nan_to_num(rows["cpu_wait_ms"] / rows["compute_ms"], posinf=0.0).clip(0)
         response = self._response(state, wait, cost)
         typical = low_median(wait.clip(max=0.9))

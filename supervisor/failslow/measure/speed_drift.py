@@ -8,6 +8,9 @@ DRIFT_SAMPLES, MIN_DRIFT_SAMPLES = 128, 12
 MIN_DRIFT, MAX_DRIFT = 0.04, 0.25
 DRIFT_REACH = 2.5
 """In units of the drift, the largest change that it explains."""
+AVERAGED_SAMPLES = 48
+AVERAGE_ERROR = 1 / 3
+"""In units of the drift, how far off an average may be."""
 
 
 def despiked(samples: np.ndarray) -> np.ndarray:
@@ -41,3 +44,16 @@ def drift_of(samples: np.ndarray) -> float:
     spread = float(np.quantile(swings, 0.5, method="lower")) / 2
     drift = max(spread**2 - (1.5 * noise_of(samples)) ** 2, 0) ** 0.5
     return min(drift, MAX_DRIFT) if drift >= MIN_DRIFT else 0.0
+
+
+def averaged(
+    present: np.ndarray, samples: np.ndarray, usable: np.ndarray, drift: float
+) -> np.ndarray:
+    """Each device's mean since the last change that drift does not explain.
+
+    `samples` has the newest first, and `usable` says which of them may count.
+    """
+    smooth = despiked(samples)
+    alike = usable[: len(smooth)] & ~(np.abs(np.log(smooth / present)) > DRIFT_REACH * drift)
+    counted = np.logical_and.accumulate(alike, axis=0) & np.isfinite(smooth)
+    return (present + np.where(counted, smooth, 0).sum(axis=0)) / (1 + counted.sum(axis=0))

@@ -45,6 +45,6 @@ def ranks_by_slot(plan: Plan, slots: list[int]) -> dict[int, int]:
 
 def share_of(parts: tuple[int, ...], index: np.ndarray) -> np.ndarray:
     """Each index's layers or micro-batches; ones where the plan does not say."""
-    if len(parts) <= index.max() or min(parts) <= 0:
+    if len(parts) <= index.max(initial=0):
         return np.ones(len(index))
-    return np.asarray(parts, float)[index]
+    return np.asarray(parts, float).clip(1)[index]

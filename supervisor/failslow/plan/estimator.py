@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from failslow.measure.cost import device_cost
+from failslow.measure.device_ids import DeviceIds
+from failslow.measure.host_noise import HostNoise
+from failslow.measure.speed_drift import AVERAGE_ERROR, AVERAGED_SAMPLES, averaged
 from failslow.measure.step import Step, arrived_late, sampled_ms
 from failslow.plan.links import Traffic, link_costs
 from failslow.plan.memory import Memory
 from failslow.plan.model import Model, completed, slots_of
-from failslow.plan.speed_drift import SpeedDrift
 from failslow.plan.track import Level, Track
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
@@ -21,15 +24,20 @@ TINY_MS = 1e-6
 class Estimator:
     """`observe` only stores a few vectors; the work is in `model`, which a healthy job skips."""
 
-    def __init__(self, topology: Topology) -> None:
+    def __init__(self, topology: Topology, noisy_host: bool = True) -> None:
         self.topology = topology
+        self.device_ids = DeviceIds()
         self.memory = Memory(topology)
         self.traffic: deque[Traffic] = deque(maxlen=3)
         """The latest steps with traffic rows under the plan in force."""
-        self._slot_ms, self._end_layers, self._optimizer_layers = Track(), Track(), Track()
+        # Costs are kept by device id, and read by slot.
+        self._costs = Track()
+        self._recent_costs: deque[tuple[int, np.ndarray]] = deque(maxlen=AVERAGED_SAMPLES)
+        self._level: Level | None = None
+        self._end_layers, self._optimizer_layers = Track(), Track()
         self._forward_share, self._data_ms = Track(), Track()
         self._step_ms, self._sampled_step_ms = Track(), Track()
-        self._drift = SpeedDrift()
+        self._host_noise = HostNoise(noisy_host)
         self._adopt(Plan())
 
     @property
@@ -38,7 +46,8 @@ class Estimator:
         return len(self._calibration())
 
     def observe(self, step: Step) -> None:
-        replanned = step.plan != self._plan
+        self._level = None
+        replanned = self.device_ids.follow(step.devices) or step.plan != self._plan
         if replanned:
             self._adopt(step.plan)
         if not step.routine or not 0 < step.time_ms < np.inf:
@@ -49,16 +58,10 @@ class Estimator:
         if step.ranks is not None and not (replanned and arrived_late(step.ranks)):
             self._observe_ranks(step.ranks, step)
 
-    def forget_devices(self) -> None:
-        """For when slots have been given other hardware."""
-        self._slot_ms.clear()
-        self._drift.clear()
-        self._adopt(self._plan)
-
     def model(self) -> Model:
         """Needs at least one sample."""
         size = self.topology.world_size
-        slots, step = self._slot_ms.level(size), self._calibration().level(1)
+        slots, step = self._slot_level(), self._calibration().level(1)
         passes = np.outer(self._full.layers, self._full.micro_batches)
         return Model(
             self.topology,
@@ -70,32 +73,48 @@ class Estimator:
             link_costs(self.traffic, passes),
             measured_ms=float(step.value[0]),
             measured_error=float(step.error[0]),
-            error=float(slots.error.max() if len(self._slot_ms) else step.error[0]),
+            error=float(slots.error.max() if len(self._costs) else step.error[0]),
         ).calibrated(self._plan)
 
     def lasting(self, present: Model, slow_since: Mapping[int, int]) -> Model:
-        """The model to plan with: where speeds drift, it has their averages."""
-        slots = self._drift.averaged(self._slot_ms.level(self.topology.world_size), slow_since)
-        if slots is None:
+        """The model to plan with. A plan outlasts a phase of drift, so it is made for averages.
+
+        A slot in `slow_since` is averaged from that step on.
+        """
+        drift = self._host_noise.drift()
+        if not drift:
             return present
-        averaged = replace(present, slot_ms=_pooled(slots), error=float(slots.error.max()))
-        return replace(averaged, measured_ms=averaged.predict(self._plan))
+        level = self._slot_level()
+        steps, costs = zip(*reversed(self._recent_costs), strict=True)
+        first_steps = np.zeros(len(level.value))
+        first_steps[list(slow_since)] = list(slow_since.values())
+        samples = np.array([self.device_ids.by_slot(each) for each in costs])
+        value = averaged(level.value, samples, np.array(steps)[:, None] >= first_steps, drift)
+        slots = replace(level, value=value, error=np.hypot(level.error, AVERAGE_ERROR * drift))
+        model = replace(present, slot_ms=_pooled(slots), error=float(slots.error.max()))
+        return replace(model, measured_ms=model.predict(self._plan))
 
     def moving(self, slots: Collection[int]) -> bool:
         """Whether they are all between two speeds, as in the step in which a fault ends."""
-        size = self.topology.world_size
-        return bool(slots and self._slot_ms.level(size).moving[list(slots)].all())
+        return bool(slots and self._slot_level().moving[list(slots)].all())
+
+    def _slot_level(self) -> Level:
+        if self._level is None:
+            self._level = self._costs.level(self.topology.world_size, self.device_ids.by_slot)
+        return self._level
 
     def _calibration(self) -> Track:
         # Step times must come from the same steps as the compute times, or one would lag.
-        return self._sampled_step_ms if len(self._slot_ms) else self._step_ms
+        return self._sampled_step_ms if len(self._costs) else self._step_ms
 
     def _adopt(self, plan: Plan) -> None:
         topology = self.topology
         self._plan, self._full = plan, completed(plan, topology)
         self._slots = slots_of(plan, topology)
-        self._layers = np.repeat(self._full.layers, topology.shards * topology.dp)
-        self._counts = np.tile(np.repeat(self._full.micro_batches, topology.shards), topology.pp)
+        self._layers = np.repeat(self._full.layers, topology.shards * topology.dp).clip(1)
+        self._counts = np.tile(
+            np.repeat(self._full.micro_batches, topology.shards), topology.pp
+        ).clip(1)
         self._step_ms.clear()
         self._sampled_step_ms.clear()
         self.traffic.clear()
@@ -114,19 +133,20 @@ class Estimator:
         used, free = column("memory_used_mb"), column("memory_free_mb")
         self.memory.observe(self._full, self._slots, used, free)
 
-        compute, in_layers = column("compute_ms"), column("layer_ms")
-        in_layers = np.where(in_layers > 0, in_layers, compute)
-        measured = (in_layers > 0) & (self._layers > 0) & (self._counts > 0)
-        if not measured.any():
+        cost = device_cost(replace(step, plan=self._full), rows, self.topology)
+        if np.isnan(cost.ms).all():
             return
-        layers, counts = np.maximum(self._layers, 1), np.maximum(self._counts, 1)
-        rank_ms = np.where(measured, in_layers, np.nan) / (layers * counts)
-        slot_ms = np.empty(size)
+        rank_ms = np.full(size, np.nan)
+        rank_ms[rows["rank"]] = cost.ms
+        slot_ms = np.empty(size, np.float32)
         slot_ms[self._slots] = rank_ms
-        self._slot_ms.add(slot_ms)
-        self._drift.add(step.step, slot_ms)
-        self._end_layers.add(np.maximum(compute - in_layers, 0) / counts / rank_ms)
-        self._optimizer_layers.add(column("optimizer_ms") / layers / rank_ms)
+        costs = self.device_ids.by_id(slot_ms)
+        self._costs.add(costs)
+        self._recent_costs.append((step.step, costs))
+        self._host_noise.add_costs(costs)
+        all_layers = column("compute_ms") / self._counts / rank_ms
+        self._end_layers.add(np.maximum(all_layers - self._layers, 0))
+        self._optimizer_layers.add(column("optimizer_ms") / self._layers / rank_ms)
         self._sampled_step_ms.add(np.array([sampled_ms(step, rows)]))
         self._data_ms.add(np.fmax.reduce(column("data_ms"), keepdims=True))
         forward, backward = column("forward_ms"), column("backward_ms")

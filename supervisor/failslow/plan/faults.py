@@ -1,10 +1,11 @@
-"""The open episodes that a plan can do something about, tied to slots."""
+"""The open episodes that a plan can do something about, tied to devices."""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import median
 
+from failslow.measure.device_ids import DeviceIds
 from failslow.measure.step import Episode, Step
 from failslow.plan.wording import listed
 from failslow.topology.layout import Topology
@@ -15,10 +16,11 @@ from failslow.topology.split import Plan
 class Fault:
     episode: Episode
     slots: tuple[int, ...]
+    device_ids: tuple[int, ...]
     healthy_ms: float
     """The step time just before the episode."""
     earlier_ms: float
-    """What earlier episodes on the same slots have cost."""
+    """What earlier episodes on the same devices have cost."""
 
     def __str__(self) -> str:
         ranks = listed("rank", self.episode.ranks)
@@ -30,10 +32,10 @@ class Fault:
 
 
 class Faults:
-    """An episode's ranks are turned into slots when first named, since ranks may move later."""
+    """An episode's ranks are turned into devices when first named, since ranks may move later."""
 
-    def __init__(self, topology: Topology) -> None:
-        self._topology = topology
+    def __init__(self, topology: Topology, device_ids: DeviceIds) -> None:
+        self._topology, self._device_ids = topology, device_ids
         self._open: dict[int, Fault] = {}
         self._earlier_ms: dict[tuple[int, ...], float] = {}
         self._times: deque[tuple[int, float, Plan]] = deque(maxlen=256)
@@ -53,27 +55,37 @@ class Faults:
             if not episode.ended and episode.cause in ("compute", "link", "stage_imbalance")
         }
         for name, fault in self._open.items():
-            if name not in found and fault.slots:
-                self._earlier_ms[fault.slots] = fault.earlier_ms + fault.episode.lost_ms
+            if name not in found:
+                self._charge(fault)
         self._open = found
         return list(found.values())
 
-    def forget(self) -> None:
-        """New hardware is not charged with what the old has lost."""
-        self._earlier_ms.clear()
-        for name, fault in self._open.items():
-            self._open[name] = replace(fault, earlier_ms=-fault.episode.lost_ms)
+    def _charge(self, fault: Fault) -> None:
+        if fault.device_ids:
+            self._earlier_ms[fault.device_ids] = fault.earlier_ms + fault.episode.lost_ms
+
+    def _follow_devices(self, fault: Fault) -> Fault:
+        slots = tuple(s for s in map(self._device_ids.slot_of, fault.device_ids) if s is not None)
+        if len(slots) == len(fault.slots):
+            return replace(fault, slots=slots)
+        # New hardware is not charged with what the old has lost.
+        self._charge(fault)
+        ids = tuple(map(self._device_ids.id_in, fault.slots))
+        earlier_ms = self._earlier_ms.get(ids, 0.0) - fault.episode.lost_ms
+        return replace(fault, device_ids=ids, earlier_ms=earlier_ms)
 
     def _locate(self, episode: Episode, step: Step) -> Fault:
         known = self._open.get(episode.detected_step)
+        known = known and self._follow_devices(known)
         if known and known.episode.ranks == episode.ranks:
             return replace(known, episode=episode)
         ranks = [rank for rank in episode.ranks if 0 <= rank < self._topology.world_size]
         slots = tuple(int(step.plan.slot_of(rank)) for rank in ranks)
-        earlier_ms = self._earlier_ms.get(slots, 0.0)
+        ids = tuple(map(self._device_ids.id_in, slots))
+        earlier_ms = self._earlier_ms.get(ids, 0.0)
         if known:
-            return Fault(episode, slots, known.healthy_ms, earlier_ms)
+            return Fault(episode, slots, ids, known.healthy_ms, earlier_ms)
         before = [row for row in self._times if row[0] < episode.first_step][-16:]
         times = [ms for _, ms, plan in before if plan == step.plan]
         healthy_ms = median(times) if times else step.time_ms / max(episode.slowdown, 1.0)
-        return Fault(episode, slots, float(healthy_ms), earlier_ms)
+        return Fault(episode, slots, ids, float(healthy_ms), earlier_ms)

@@ -33,18 +33,22 @@ class Policy:
     """Call `observe` at every step, and answer each decision but "wait" with `applied` or `failed`.
 
     With `act` false, decisions are advice: each is given once and none expects an answer.
-    `healthy_plan` is that of an earlier policy of the same run.
+    `healthy_plan` is that of an earlier policy of the same run. `noisy_host` allows for ranks that
+    compute on a host's shared cores, and is false on GPUs.
     """
 
     def __init__(
-        self, topology: Topology, ranks_per_node: int, act: bool, healthy_plan: Plan | None = None
+        self,
+        topology: Topology,
+        ranks_per_node: int,
+        act: bool,
+        healthy_plan: Plan | None = None,
+        noisy_host: bool = True,
     ) -> None:
         self._ranks_per_node, self._act = ranks_per_node, act
-        self._estimator, self._faults, self._history = (
-            Estimator(topology),
-            Faults(topology),
-            ActionHistory(),
-        )
+        self._estimator = Estimator(topology, noisy_host)
+        self._faults = Faults(topology, self._estimator.device_ids)
+        self._history = ActionHistory()
         self._escalation = Escalation(self._history, act)
         self._plan = Plan()
         self.healthy_plan = healthy_plan
@@ -52,7 +56,7 @@ class Policy:
         # The placement before a slow link was avoided, and its healthy step time.
         self._old_placement: tuple[tuple[int, ...], float] | None = None
         self._open: list[Fault] = []
-        self._offloaded = OffloadedDevices()
+        self._offloaded = OffloadedDevices(self._estimator.device_ids)
         self._episodes: frozenset[int] = frozenset()
         self._outstanding: Trial | None = None
         self._trial: Trial | None = None
@@ -101,7 +105,7 @@ class Policy:
         if decision and decision.action != "wait":
             if not self._act:
                 return self._advise(decision, remedies)
-            for_hardware = self._hardware_at_fault() or bool(self._offloaded.slots)
+            for_hardware = self._hardware_at_fault() or bool(self._offloaded)
             self._outstanding = Trial(decision, step.plan, model, self._episodes, for_hardware)
         return decision
 
@@ -116,9 +120,7 @@ class Policy:
         restless = self._escalation.applied(decision)
         self._history.note_move(round_trip=cleared or restless)
         self._forgone_ms, self._operator_chose = 0.0, False
-        if decision.nodes:
-            self.forget_devices()
-        elif not decision.revert:
+        if not (decision.nodes or decision.revert):
             self._trial = trial
         if decision.action == "reassign":
             links = [fault.healthy_ms for fault in self._open if fault.episode.cause == "link"]
@@ -145,9 +147,7 @@ class Policy:
             self.healthy_plan = fallback
 
     def forget_devices(self) -> None:
-        """A node has been replaced."""
-        self._faults.forget()
-        self._estimator.forget_devices()
+        """Does nothing: `Step.devices` shows which hardware is new."""
 
     def note_pause(self, action: Action, pause_ms: float) -> None:
         """A pause that was measured on an operator's request."""

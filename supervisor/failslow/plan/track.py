@@ -1,10 +1,12 @@
 """The present level of noisy measurements that now and then jump."""
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
+from failslow.measure.device_ids import padded
 from failslow.measure.speed_drift import despiked, noise_of
 
 WINDOW = 24
@@ -35,16 +37,17 @@ class Track:
         """A series that is NaN keeps its last value."""
         known = np.isfinite(values) & (values >= 0)
         if known.any():
-            last = self._samples[-1] if self._samples else np.nan
+            last = padded(self._samples[-1], len(values)) if self._samples else np.nan
             self._samples.append(np.where(known, values, last).astype(np.float32))
 
     def clear(self) -> None:
         self._samples.clear()
 
-    def level(self, size: int) -> Level:
+    def level(self, size: int, select: Callable[[np.ndarray], np.ndarray] = np.asarray) -> Level:
+        """Of the `size` series that `select` takes from each sample."""
         if not self._samples:
             return Level(np.full(size, np.nan), np.zeros(size), np.zeros(size, bool))
-        samples = np.array(self._samples)[::-1]
+        samples = np.array([select(sample) for sample in reversed(self._samples)])
         for age in range(1, len(samples)):
             np.copyto(samples[age], samples[age - 1], where=np.isnan(samples[age]))
         noise, latest = noise_of(samples), samples[0]

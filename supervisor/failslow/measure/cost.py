@@ -1,0 +1,42 @@
+"""A device's cost: how long it takes for one layer and one micro-batch."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from failslow.measure.stats import places_of, share_of
+from failslow.measure.step import Step
+from failslow.topology.layout import Topology
+
+
+class Cost(NamedTuple):
+    ms: np.ndarray
+    """For each row. NaN where it was not measured."""
+    in_layers: bool
+    """Layers were timed on their own. Otherwise the embedding and the loss are in it too."""
+
+
+def device_cost(step: Step, rows: np.ndarray, topology: Topology, per_token: bool = False) -> Cost:
+    """From RANK_ROW records of this step.
+
+    `per_token` also takes out how much data there was, so that steps of any size compare.
+    """
+    timed = rows["layer_ms"] > 0
+    in_layers = bool(timed.any() and (timed | ~(rows["compute_ms"] > 0)).all())
+    stages, replicas, _ = places_of(topology, rows["rank"])
+    work = share_of(topology.layers_by_stage(step.plan.layers), stages)
+    if per_token and (rows["tokens"] > 0).all():
+        work *= rows["tokens"]
+    elif per_token and not step.plan.micro_batches:
+        work *= step.batch_size or 1
+    else:
+        work *= share_of(step.plan.micro_batches, replicas)
+    ms = rows["layer_ms" if in_layers else "compute_ms"] / work
+    return Cost(np.where((ms > 0) & (ms < np.inf), ms, np.nan), in_layers)
+
+
+def work_from_waits(step: Step, rows: np.ndarray) -> np.ndarray:
+    """For a script with no hooks: what a rank does not spend blocked on others is its work."""
+    rows = rows[rows["wait_ms"] < step.time_ms]
+    rows["compute_ms"] = step.time_ms - rows["wait_ms"]
+    return rows

@@ -18,9 +18,9 @@ from failslow.topology.split import Plan
 
 TARGET_MS = 100
 REPEATS = 7
-LAYOUT = Topology(tp=1, pp=16, dp=1024)
-OPTIONS = AllowedActions(True, True, True, False, False, None, startup_ms=1e9, restart_ms=1e9)
-ONE_STAGE = range(5 * LAYOUT.dp, 6 * LAYOUT.dp)
+TOPOLOGY = Topology(tp=1, pp=16, dp=1024)
+ALLOWED = AllowedActions(True, True, True, False, False, None, startup_ms=1e9, restart_ms=1e9)
+ONE_STAGE = range(5 * TOPOLOGY.dp, 6 * TOPOLOGY.dp)
 CASES: dict[str, tuple[int, dict[int, float]]] = {
     "one rank 2x slower, 32 micro-batches each": (32, {5000: 2.0}),
     "one rank 4x slower, 8 micro-batches each": (8, {5000: 4.0}),
@@ -31,17 +31,17 @@ CASES: dict[str, tuple[int, dict[int, float]]] = {
 
 def steps(count: int, slow: dict[int, float]) -> list[Step]:
     random = np.random.default_rng(0)
-    plan = Plan((8,) * LAYOUT.pp, (count,) * LAYOUT.dp)
-    pace = np.ones(LAYOUT.world_size)
+    plan = Plan((8,) * TOPOLOGY.pp, (count,) * TOPOLOGY.dp)
+    pace = np.ones(TOPOLOGY.world_size)
     pace[list(slow)] = list(slow.values())
     made = []
     for number in range(1, 31):
-        rows = rank_rows(LAYOUT.world_size)
+        rows = rank_rows(TOPOLOGY.world_size)
         rows["layer_ms"] = 8 * count * pace * random.normal(1, 0.02, len(pace))
         rows["compute_ms"] = rows["layer_ms"]
-        rows["compute_ms"][-LAYOUT.dp :] += 1.5 * count
+        rows["compute_ms"][-TOPOLOGY.dp :] += 1.5 * count
         rows["memory_used_mb"], rows["memory_free_mb"] = 40_000, 40_000
-        time_ms = 8 * (count * pace.max() + LAYOUT.pp) + 2 * count
+        time_ms = 8 * (count * pace.max() + TOPOLOGY.pp) + 2 * count
         made.append(Step(number, float(time_ms), plan=plan, ranks=rows))
     return made
 
@@ -57,21 +57,21 @@ def timed_ms(call: Callable[[], object]) -> float:
 
 
 def report(name: str, count: int, slow: dict[int, float]) -> bool:
-    estimator, history = Estimator(LAYOUT), steps(count, slow)
+    estimator, history = Estimator(TOPOLOGY), steps(count, slow)
     for step in history:
         estimator.observe(step)
     plan, model = history[-1].plan, estimator.model()
-    costs, limits = model.costs(plan), estimator.memory.limits(plan, slots_of(plan, LAYOUT))
+    costs, limits = model.costs(plan), estimator.memory.limits(plan, slots_of(plan, TOPOLOGY))
     search_ms = timed_ms(lambda: best_plan(costs, limits, plan))
     share = model.predict(best_plan(costs, limits, plan)) / model.predict(plan)
 
-    policy = Policy(LAYOUT, ranks_per_node=8, act=True)
+    policy = Policy(TOPOLOGY, ranks_per_node=8, act=True)
     for step in history:
-        policy.observe(step, [], OPTIONS)
-    healthy_ms = timed_ms(lambda: policy.observe(history[-1], [], OPTIONS))
+        policy.observe(step, [], ALLOWED)
+    healthy_ms = timed_ms(lambda: policy.observe(history[-1], [], ALLOWED))
     episode = Episode(1, 30, 4, 2.0, "compute", tuple(slow), lost_ms=1e6)
     policies = [deepcopy(policy) for _ in range(REPEATS)]
-    decide_ms = timed_ms(lambda: policies.pop().observe(history[-1], [episode], OPTIONS))
+    decide_ms = timed_ms(lambda: policies.pop().observe(history[-1], [episode], ALLOWED))
 
     met = search_ms < TARGET_MS
     print(f"{name}: predicted step {share:.2f} of the even plan's")

@@ -126,7 +126,7 @@ def drift(job, steps, faults=()):
         job.run(1)
 
 
-def test_devices_that_all_wander_are_not_blamed_but_a_fault_beyond_that_is():
+def test_devices_that_all_drift_are_not_blamed_but_a_fault_beyond_that_is():
     job = Job(Topology(dp=2), spikes=0)
     drift(job, 200)
     job.events.clear()
@@ -138,7 +138,7 @@ def test_devices_that_all_wander_are_not_blamed_but_a_fault_beyond_that_is():
     assert ("compute", (1,)) not in job.named()
 
 
-def test_earlier_faults_on_every_device_are_not_taken_for_wander():
+def test_earlier_faults_on_every_device_are_not_taken_for_drift():
     job = Job(Topology(dp=2), spikes=0)
     for slow in ({}, {0: 2}, {}, {1: 2}, {}):
         job.slow = slow

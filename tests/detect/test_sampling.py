@@ -21,13 +21,13 @@ class SampledJob(Job):
         self.clock, self.edit = Clock.ENQUEUE, self._sample
         self.stretch, self.asked = 1.0, []
         self._obeys, self._cost = obeys, cost
-        self._orders, self._held = deque([False] * 2), None
+        self._orders, self._late_rows = deque([False] * 2), None
 
     def _sample(self, step):
         self.asked.append(self._obeys and self.detector.sample_every_step)
         self._orders.append(self.asked[-1])
         sampled = self._orders.popleft() or step.step % 5 == 1
-        rows, self._held = self._held, step.ranks.copy() if sampled else None
+        rows, self._late_rows = self._late_rows, step.ranks.copy() if sampled else None
         if rows is None:
             rows = step.ranks
             rows["compute_ms"] = rows["layer_ms"] = np.nan

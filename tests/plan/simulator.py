@@ -11,7 +11,7 @@ from failslow.topology.layout import Topology
 from failslow.topology.placement import Device
 from failslow.topology.split import Plan, even_split
 
-OPTIONS = AllowedActions(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
+ALLOWED = AllowedActions(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
 GRADIENT_BYTES, ACTIVATION_BYTES = 4_000_000, 20_000
 
 
@@ -63,7 +63,7 @@ class Job:
     act: bool = True
     loss_layers: float = 0.2
     ranks_per_node: int = 4
-    options: AllowedActions = OPTIONS
+    allowed: AllowedActions = ALLOWED
     pause_ms: float = 2000
     sample_every: int = 1
     capacity_mb: float = 1e6
@@ -119,7 +119,7 @@ class Job:
     def run(self, steps):
         for _ in range(steps):
             step = self.measure()
-            decision = self.policy.observe(step, self._detect(step), self.options)
+            decision = self.policy.observe(step, self._detect(step), self.allowed)
             if decision:
                 self.decisions.append((self.step, decision))
                 if self.act and decision.action != "wait":

@@ -51,7 +51,7 @@ def test_one_spike_and_plain_noise_leave_devices_equal():
     assert np.ptp(watch(job, 1, estimator).model().slot_ms) == 0
 
 
-def test_a_wandering_device_is_planned_for_at_its_average_since_the_fault_began():
+def test_a_drifting_device_is_planned_for_at_its_average_since_the_fault_began():
     job = Job(Topology(dp=4), drift=0.5)
     estimator = watch(job, 60)
     job.slow = {1: 2}
@@ -66,7 +66,7 @@ def test_a_wandering_device_is_planned_for_at_its_average_since_the_fault_began(
 
 
 @pytest.mark.parametrize("noise", [0.005, 0.1])
-def test_noise_a_warm_up_and_one_flapping_device_are_no_wander(noise):
+def test_noise_a_warm_up_and_one_flapping_device_are_no_drift(noise):
     job = Job(Topology(dp=2), noise=noise, slow={0: 1.5, 1: 1.5})
     estimator = watch(job, 30)
     for slow in [{}, {1: 2}, {}, {1: 2}]:

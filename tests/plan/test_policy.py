@@ -8,7 +8,7 @@ from failslow.measure.step import Episode, Step
 from failslow.plan.policy import Policy
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
-from tests.plan.simulator import OPTIONS, Job
+from tests.plan.simulator import ALLOWED, Job
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 
@@ -51,7 +51,7 @@ def test_heavy_noise_neither_hides_the_cure_nor_undoes_it(topology, seed):
 
 @pytest.mark.parametrize("seed", range(4))
 @pytest.mark.parametrize("topology", [Topology(pp=2), Topology(dp=2)], ids=str)
-def test_devices_whose_speed_wanders_are_not_chased(topology, seed):
+def test_devices_whose_speed_drifts_are_not_chased(topology, seed):
     job = slowed(topology, micro_batches=18, noise=0.05, drift=0.6, seed=seed, pause_ms=600).run(
         100
     )
@@ -94,24 +94,24 @@ def test_it_waits_until_the_loss_reaches_the_measured_pause():
 
 
 def test_a_remedy_that_cannot_repay_is_not_taken():
-    job = slowed(PP4, options=replace(OPTIONS, remaining_steps=5)).run(40)
+    job = slowed(PP4, allowed=replace(ALLOWED, remaining_steps=5)).run(40)
     ((_, wait),) = job.decisions
     assert "5 steps left" in wait.reason
 
 
 def test_only_permitted_remedies_are_used():
-    job = slowed(PP2_DP2, options=replace(OPTIONS, can_rebalance=False)).run(40)
+    job = slowed(PP2_DP2, allowed=replace(ALLOWED, can_rebalance=False)).run(40)
     assert actions(job) == ["repartition"]
     assert job.plan.micro_batches == job.healthy_plan.micro_batches
-    assert slowed(PP4, options=replace(OPTIONS, can_repartition=False)).run(40).moves == []
+    assert slowed(PP4, allowed=replace(ALLOWED, can_repartition=False)).run(40).moves == []
 
 
 @pytest.mark.parametrize(
     ("spare", "requeue", "last"), [(True, True, "replace"), (False, True, "requeue")]
 )
 def test_it_escalates_to_new_nodes(spare, requeue, last):
-    options = replace(OPTIONS, spare_ready=spare, allow_requeue=requeue, startup_ms=8000)
-    job = slowed(DP4, 4, slot=3, ranks_per_node=2, options=options).run(100)
+    allowed = replace(ALLOWED, spare_ready=spare, allow_requeue=requeue, startup_ms=8000)
+    job = slowed(DP4, 4, slot=3, ranks_per_node=2, allowed=allowed).run(100)
     assert actions(job) == ["rebalance", last]
     assert job.decisions[-1][0] > 30
     assert (job.moves[-1].nodes, job.plan) == ((1,), job.healthy_plan)
@@ -227,7 +227,7 @@ def test_it_does_not_go_back_to_a_device_that_has_slowed_again():
     assert job.run(80).plan == remedy
 
 
-def test_a_node_whose_ranks_all_jitter_is_relieved():
+def test_a_node_whose_ranks_all_jitter_is_offloaded():
     job = Job(Topology(dp=32), layers=1, micro_batches=128).run(12)
     for _ in range(15):
         job.slow = {slot: 2 * job.random.uniform(0.8, 1.2) for slot in range(12)}
@@ -257,9 +257,9 @@ def test_steps_of_the_old_plan_may_arrive_late():
     assert len(job.run(20).moves) == 1
 
 
-def test_an_operators_choice_holds_until_released():
+def test_an_operators_choice_is_pinned_until_released():
     job = slowed(PP4)
-    job.policy.hold()
+    job.policy.pin()
     job.plan = Plan((1, 9, 1, 1), (12,))
     job.run(30)
     job.slow = {}
@@ -280,7 +280,7 @@ def test_a_fault_that_comes_and_goes_does_not_make_it_thrash(topology):
     assert job.clock_ms < 1.02 * idle_ms
 
 
-def test_a_fault_that_wanders_within_one_episode_does_not_make_it_thrash():
+def test_a_fault_that_drifts_within_one_episode_does_not_make_it_thrash():
     job = slowed(PP4)
     for phase in range(30):
         job.slow = {1: 4 if phase % 2 else 1.1}
@@ -289,8 +289,8 @@ def test_a_fault_that_wanders_within_one_episode_does_not_make_it_thrash():
 
 
 def test_a_fault_that_keeps_coming_back_earns_a_spare():
-    options = replace(OPTIONS, spare_ready=True, startup_ms=8000)
-    job = slowed(PP4, ranks_per_node=1, options=options)
+    allowed = replace(ALLOWED, spare_ready=True, startup_ms=8000)
+    job = slowed(PP4, ranks_per_node=1, allowed=allowed)
     for phase in range(30):
         if "replace" not in actions(job):
             job.slow = {} if phase % 2 else {1: 3}
@@ -327,7 +327,7 @@ def test_a_larger_global_batch_is_kept_when_going_back():
 @pytest.mark.parametrize("cause", ["compute", "link", "stage_imbalance"])
 def test_a_job_that_reports_only_step_times(cause):
     policy = Policy(PP2_DP2, 2, act=True)
-    options = replace(OPTIONS, can_reassign=False)
+    allowed = replace(ALLOWED, can_reassign=False)
     episode = Episode(1, 1, 1, 2.0, cause, (1, 99), lost_ms=1e6)
-    decisions = [policy.observe(Step(number, 500.0), [episode], options) for number in range(30)]
+    decisions = [policy.observe(Step(number, 500.0), [episode], allowed) for number in range(30)]
     assert [decision.action for decision in decisions if decision] == ["wait"]

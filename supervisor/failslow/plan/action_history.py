@@ -16,7 +16,7 @@ class ActionHistory:
         """How many times its cost must be lost before a move. A flapping fault raises it."""
         self._steps = 0
         self._calm_since = 0
-        self._pauses: dict[str, deque[float]] = defaultdict(lambda: deque(maxlen=3))
+        self._pauses: dict[Action, deque[float]] = defaultdict(lambda: deque(maxlen=3))
         self._setbacks: Counter[tuple[Action, bool]] = Counter()
         self._barred_until: dict[tuple[Action, bool], int] = {}
 
@@ -36,7 +36,7 @@ class ActionHistory:
             self.patience = min(2 * self.patience, MAX_PATIENCE)
 
     def cost_ms(self, action: Action, allowed: AllowedActions, step_ms: float) -> float:
-        def measured(name: str, prior_ms: float) -> float:
+        def measured(name: Action, prior_ms: float) -> float:
             return median(self._pauses[name] or [prior_ms])
 
         if action == "rebalance":

@@ -21,10 +21,25 @@ class AllowedActions:
     restart_ms: float
     """The best estimate of a partial restart's pause, until one has been measured."""
 
+    def permits(self, action: Action) -> bool:
+        match action:
+            case "rebalance":
+                return self.can_rebalance
+            case "repartition":
+                return self.can_repartition
+            case "reassign":
+                return self.can_reassign
+            case "replace":
+                return self.spare_ready
+            case "requeue":
+                return self.allow_requeue and not self.spare_ready
+        return action == "wait"
+
 
 @dataclass(frozen=True)
 class Decision:
     action: Action
+    """One of wait, rebalance, repartition, reassign, replace and requeue."""
     plan: Plan
     """The complete target. A repartition may change the micro-batches too."""
     nodes: tuple[int, ...] = ()
@@ -41,16 +56,6 @@ def action_between(old: Plan, new: Plan) -> Action:
     if old.placement != new.placement:
         return "reassign"
     return "repartition" if old.layers != new.layers else "rebalance"
-
-
-def permitted(action: Action, allowed: AllowedActions) -> bool:
-    return {
-        "rebalance": allowed.can_rebalance,
-        "repartition": allowed.can_repartition,
-        "reassign": allowed.can_reassign,
-        "replace": allowed.spare_ready,
-        "requeue": allowed.allow_requeue and not allowed.spare_ready,
-    }[action]
 
 
 def repays(gain_ms: float, cost_ms: float, allowed: AllowedActions) -> bool:

@@ -5,18 +5,18 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from failslow.plan.action_history import ActionHistory
-from failslow.plan.decision import AllowedActions, Decision, permitted, repays
+from failslow.plan.decision import AllowedActions, Decision, repays
 from failslow.plan.faults import Fault
 from failslow.plan.remedies import Remedies
 from failslow.plan.wording import duration, outlook
 from failslow.protocol.actions import Action
 from failslow.topology.split import Plan
 
-MIN_GAIN_FOR_NODES = {"replace": 0.05, "requeue": 0.1}
+MIN_GAIN_FOR_NODES: dict[Action, float] = {"replace": 0.05, "requeue": 0.1}
 # A remedy and one refinement are paid for by the episode's loss. Later moves must earn their own.
 PREPAID_MOVES = 2
 
-Rung = tuple[Decision, float]
+Candidate = tuple[Decision, float]
 """A remedy and its cost."""
 
 
@@ -55,19 +55,21 @@ class Escalation:
         healthy_plan: Plan,
         allowed: AllowedActions,
     ) -> Decision | None:
-        rungs, too_late = self._rungs(remedies, faults, healthy_plan, allowed)
-        self.has_remedy = bool(rungs)
-        if rungs:
-            self._forgone_ms += remedies.current_ms - rungs[-1][0].predicted_ms
+        candidates, too_late = self._candidates(remedies, faults, healthy_plan, allowed)
+        self.has_remedy = bool(candidates)
+        if candidates:
+            self._forgone_ms += remedies.current_ms - candidates[-1][0].predicted_ms
 
         def so_far(action: Action) -> str:
             names = " and ".join(map(str, faults))
             again = " since the last move" if self._moves[action] >= PREPAID_MOVES else ""
             return f"So far {names} cost {duration(self._lost_ms(action, faults))}{again}"
 
-        due = [rung for rung in rungs if self._lost_ms(rung[0].action, faults) >= self._bar(*rung)]
+        due = [
+            each for each in candidates if self._lost_ms(each[0].action, faults) >= self._bar(*each)
+        ]
         if due:
-            # Advice is not applied, so the cheaper rungs stay on offer for ever.
+            # Advice is not applied, so the cheaper candidates stay on offer for ever.
             offer, cost_ms = due[0] if self._act else due[-1]
             reason = f"{so_far(offer.action)}; {outlook(remedies.plan, offer, cost_ms)}."
             return replace(offer, reason=reason)
@@ -76,9 +78,11 @@ class Escalation:
         if names <= self._waited:
             return None
         self._waited |= names
-        if rungs:
-            until, then = duration(self._bar(*rungs[0])), outlook(remedies.plan, *rungs[0])
-            why = f"{so_far(rungs[0][0].action)}; waiting until that reaches {until}, when {then}."
+        if candidates:
+            offer, cost_ms = candidates[0]
+            until = duration(self._bar(offer, cost_ms))
+            then = outlook(remedies.plan, offer, cost_ms)
+            why = f"{so_far(offer.action)}; waiting until that reaches {until}, when {then}."
         elif too_late:
             left = f"the {allowed.remaining_steps} steps left would not repay it"
             why = f"{so_far('wait')}; {outlook(remedies.plan, *too_late[0])}, but {left}."
@@ -87,33 +91,33 @@ class Escalation:
             why = f"{so_far('wait')}; no available remedy clearly beats {step} a step."
         return Decision("wait", remedies.plan, (), why, remedies.current_ms, remedies.current_ms)
 
-    def _rungs(
+    def _candidates(
         self,
         remedies: Remedies,
         faults: Sequence[Fault],
         healthy_plan: Plan,
         allowed: AllowedActions,
-    ) -> tuple[list[Rung], list[Rung]]:
+    ) -> tuple[list[Candidate], list[Candidate]]:
         """Remedies that clearly beat the cheaper ones: those that would repay, and the others."""
 
         def usable(action: Action) -> bool:
-            return permitted(action, allowed) and not self._history.barred(action)
+            return allowed.permits(action) and not self._history.barred(action)
 
-        rungs: list[Rung] = []
-        too_late: list[Rung] = []
+        candidates: list[Candidate] = []
+        too_late: list[Candidate] = []
         to_beat_ms = remedies.current_ms
-        for offer in remedies.ladder(faults, healthy_plan, usable):
+        for offer in remedies.offers(faults, healthy_plan, usable):
             gain_ms = to_beat_ms - offer.predicted_ms
             margin = max(remedies.margin, MIN_GAIN_FOR_NODES.get(offer.action, 0.0))
             if gain_ms <= margin * to_beat_ms or self._replaced & set(offer.nodes):
                 continue
             cost_ms = self._history.cost_ms(offer.action, allowed, remedies.current_ms)
             if repays(gain_ms, cost_ms, allowed):
-                rungs.append((offer, cost_ms))
+                candidates.append((offer, cost_ms))
                 to_beat_ms = offer.predicted_ms
             else:
                 too_late.append((offer, cost_ms))
-        return rungs, too_late
+        return candidates, too_late
 
     def _lost_ms(self, action: Action, faults: Sequence[Fault]) -> float:
         if self._moves[action] >= PREPAID_MOVES:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from failslow.measure.step import Episode, Step
 from failslow.plan.action_history import ActionHistory
-from failslow.plan.decision import AllowedActions, Decision, action_between, permitted, repays
+from failslow.plan.decision import AllowedActions, Decision, action_between, repays
 from failslow.plan.escalation import Escalation
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault, Faults
@@ -83,7 +83,7 @@ class Policy:
             return None
         if self._estimator.samples < MIN_SAMPLES:
             return None
-        if not (self._open or self._trial or self._away() or self._old_placement):
+        if not (self._open or self._trial or self._off_healthy_plan() or self._old_placement):
             return None
         if self._idle_steps:
             self._idle_steps -= 1
@@ -96,8 +96,10 @@ class Policy:
         remedies = Remedies(self._estimator, model, self._ranks_per_node, step.plan, allowed)
         if self._trial:
             decision = self._review(self._trial, present, allowed)
-        elif self._open and not (self._away() and remedies.cleared(self._open, self._home_plan())):
-            decision = self._escalation.decide(remedies, self._open, self._home_plan(), allowed)
+        elif self._open and not (
+            self._off_healthy_plan() and remedies.cleared(self._open, self._healthy_plan())
+        ):
+            decision = self._escalation.decide(remedies, self._open, self._healthy_plan(), allowed)
             self._idle_steps = 0 if self._escalation.has_remedy else IDLE_STEPS
             self._forgone_ms = 0.0
         else:
@@ -126,7 +128,7 @@ class Policy:
             links = [fault.healthy_ms for fault in self._open if fault.episode.cause == "link"]
             if decision.revert:
                 self._old_placement = None
-            elif links and not self._old_placement and not self._away():
+            elif links and not self._old_placement and not self._off_healthy_plan():
                 self._old_placement = (trial.old_plan.placement, min(links))
         elif cleared or not trial.for_hardware:
             self.healthy_plan = decision.plan
@@ -153,10 +155,12 @@ class Policy:
         """A pause that was measured on an operator's request."""
         self._history.note_pause(action, pause_ms)
 
-    def hold(self) -> None:
+    def pin(self) -> None:
         """An operator has chosen: decide nothing until `release`."""
         self._operator_pinned = self._operator_chose = True
         self._trial = self._old_placement = None
+
+    hold = pin
 
     def release(self) -> None:
         self._operator_pinned, self._trial = False, None
@@ -184,7 +188,7 @@ class Policy:
     def _follow_episodes(self, step: Step, episodes: Sequence[Episode]) -> None:
         was_at_fault = self._hardware_at_fault()
         self._open = self._faults.update(step, episodes)
-        if not (self._away() or self._outstanding or self._late_steps):
+        if not (self._off_healthy_plan() or self._outstanding or self._late_steps):
             self._offloaded.clear()
         self._offloaded.add(self._faults.slow_since)
         names = frozenset(episode.detected_step for episode in episodes)
@@ -206,11 +210,11 @@ class Policy:
     def _hardware_at_fault(self) -> bool:
         return any(fault.episode.cause != "stage_imbalance" for fault in self._open)
 
-    def _home_plan(self) -> Plan:
+    def _healthy_plan(self) -> Plan:
         return self.healthy_plan or self._plan
 
-    def _away(self) -> bool:
-        healthy_plan, plan = self._home_plan(), self._plan
+    def _off_healthy_plan(self) -> bool:
+        healthy_plan, plan = self._healthy_plan(), self._plan
         return (healthy_plan.layers, healthy_plan.micro_batches) != (
             plan.layers,
             plan.micro_batches,
@@ -226,7 +230,7 @@ class Policy:
         if isinstance(verdict, bool):
             return None
         self._history.bar(trial.decision, BARRED_AFTER_NO_HELP)
-        if not permitted(verdict.action, allowed):
+        if not allowed.permits(verdict.action):
             return None
         # A plan that changed nothing is undone too, unless the job is about to end.
         gain_ms = max(verdict.current_ms - verdict.predicted_ms, MIN_GAIN * verdict.current_ms)
@@ -236,9 +240,9 @@ class Policy:
 
     def _go_back(self, remedies: Remedies, allowed: AllowedActions) -> Decision | None:
         current_ms = remedies.current_ms
-        if self._away():
+        if self._off_healthy_plan():
             healed = self._offloaded.healed(remedies.model)
-            target = remedies.healthy_plan(self._home_plan(), healed)
+            target = remedies.healthy_plan(self._healthy_plan(), healed)
             current_ms, predicted_ms = healed.predict(self._plan), healed.predict(target)
             gain_ms = current_ms - predicted_ms
             if self._operator_chose and gain_ms <= remedies.margin * current_ms:
@@ -258,7 +262,7 @@ class Policy:
         action = action_between(self._plan, target)
         cost_ms = self._history.cost_ms(action, allowed, current_ms)
         gain_ms = max(gain_ms, MIN_GAIN * current_ms)
-        usable = permitted(action, allowed) and not self._history.barred(action, revert=True)
+        usable = allowed.permits(action) and not self._history.barred(action, revert=True)
         if not (worthwhile and usable and repays(gain_ms, cost_ms, allowed)):
             self._idle_steps = IDLE_STEPS_WHEN_HEALTHY
             return None

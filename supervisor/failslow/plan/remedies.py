@@ -10,7 +10,7 @@ from failslow.plan.links import exchanges
 from failslow.plan.model import Model, completed, slots_of
 from failslow.plan.placement import best_placement
 from failslow.plan.search import best_micro_batches, best_plan
-from failslow.protocol.actions import Action
+from failslow.protocol.actions import NODE_MOVES, Action
 from failslow.topology.split import Plan
 
 MIN_GAIN = 0.015
@@ -40,7 +40,7 @@ class Remedies:
         known = plan.layers == self._full.layers and min(plan.layers) > 0
         self._can_repartition = known and allowed.can_repartition and topology.pp > 1
 
-    def ladder(
+    def offers(
         self, faults: Sequence[Fault], healthy_plan: Plan, usable: Callable[[Action], bool]
     ) -> Iterator[Decision]:
         """Cheapest first. A candidate may well be no better than the plan in force."""
@@ -58,7 +58,7 @@ class Remedies:
                     yield self._offer(plan)
         if reassignment:
             yield reassignment
-        for action in ("replace", "requeue"):
+        for action in NODE_MOVES:
             if usable(action) and any(fault.slots for fault in faults):
                 yield self._new_nodes(action, faults, healthy_plan)
 

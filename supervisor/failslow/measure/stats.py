@@ -27,6 +27,7 @@ def group_low_median(values: np.ndarray, groups: np.ndarray) -> tuple[np.ndarray
 
 def places_of(topology: Topology, ranks: Any) -> tuple[np.ndarray, ...]:
     """The stages, replicas and shards of an array of ranks."""
+    ranks = np.ascontiguousarray(ranks)
     places = (topology.stage_of(ranks), topology.replica_of(ranks), topology.shard_of(ranks))
     return tuple(np.asarray(place) for place in places)
 

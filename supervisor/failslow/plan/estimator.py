@@ -123,10 +123,13 @@ class Estimator:
         size = self.topology.world_size
         inside = (rows["rank"] >= 0) & (rows["rank"] < size)
         rows = rows if inside.all() else rows[inside]
+        # A slice copies several times faster than an index.
+        whole = np.array_equal(rows["rank"], np.arange(size))
+        ranks = slice(None) if whole else rows["rank"]
 
         def column(name: str) -> np.ndarray:
             values = np.full(size, np.nan)
-            values[rows["rank"]] = rows[name]
+            values[ranks] = rows[name]
             values[np.isinf(values)] = np.nan
             return values
 
@@ -137,7 +140,7 @@ class Estimator:
         if np.isnan(cost.ms).all():
             return
         rank_ms = np.full(size, np.nan)
-        rank_ms[rows["rank"]] = cost.ms
+        rank_ms[ranks] = cost.ms
         slot_ms = np.empty(size, np.float32)
         slot_ms[self._slots] = rank_ms
         costs = self.device_ids.by_id(slot_ms)

@@ -44,6 +44,14 @@ def test_divergence_leads_and_blames_no_host(tmp_path):
     assert lost["failures"] == pytest.approx(8000) and "restarts" not in lost
 
 
+def test_the_advised_flag_is_kept_in_one_piece(tmp_path):
+    with MadeUpRun(tmp_path) as run:
+        go_back_from_nan(run)
+        run.event("loss_diverged", "Skip <it> with --iterations-to-skip 56", step=57)
+    page = write_report(tmp_path).read_text()
+    assert 'Skip &lt;it&gt; with <code class="amount">--iterations-to-skip 56</code>' in page
+
+
 @pytest.mark.parametrize("crashes", [False, True])
 def test_a_script_that_cannot_go_back_is_still_led_by_its_divergence(tmp_path, crashes):
     with MadeUpRun(tmp_path) as run:

@@ -42,6 +42,11 @@ def exit_code_meaning(reason: str) -> str:
     return "" if meaning in reason else meaning
 
 
+def around_flags(text: str) -> list[str]:
+    """Every second piece is a flag with its number, which a line must not break."""
+    return re.split(r"((?<!\S)--[a-z-]{2,30}(?: \d{1,12})?)", text)
+
+
 def duration(ms: float) -> str:
     for unit, size, least in (("days", 86_400_000, 3), ("h", 3_600_000, 1.5), ("min", 60_000, 1.5)):
         if abs(ms) >= least * size:

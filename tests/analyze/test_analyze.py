@@ -143,6 +143,11 @@ def test_the_name_of_a_file_says_nothing_of_its_compression(tmp_path):
         assert times_in(tmp_path / name) == TIMES
 
 
+def test_a_log_that_begins_in_ascii_goes_on_in_utf_8():
+    chunks = iter([20 * LOG.encode(), "Zoë █\n".encode()])
+    assert list(text.read_lines(chunks, "log", print))[-1] == "Zoë █\n"
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_a_no_break_space_between_thousands_is_read(save, encoding):
     content = table(lambda step, ms: f"{step};{ms:,.2f}", "step;time_ms\n")

@@ -21,7 +21,7 @@ LONGEST_LINE = 2**20
 _READ_BYTES, _GZIP_READ_BYTES = 2**15, 512
 
 _ENCODINGS = (
-    *("utf-8", "utf-8-sig", "cp1252"),
+    *("ascii", "utf-8", "utf-8-sig", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
 )
 _UNREADABLE = {
@@ -88,8 +88,9 @@ def read_lines(chunks: Iterator[bytes], name: str, note: Note) -> Iterator[str]:
     for magic, problem in _UNREADABLE.items():
         if head.startswith(magic):
             raise UserError(f"{name} is {problem}.")
-    # chardet names no encoding for text with many colour codes or zeros.
-    encoding = chardet.detect(head, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    found = chardet.detect(head, include_encodings=_ENCODINGS)["encoding"]
+    # A log may leave ASCII later, and chardet names nothing for one full of colour codes or zeros.
+    encoding = found if found and found != "ascii" else "utf-8"
     decoder = io.IncrementalNewlineDecoder(
         codecs.getincrementaldecoder(encoding)("replace"), translate=True
     )

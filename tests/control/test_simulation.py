@@ -103,6 +103,20 @@ def test_a_crash_after_the_folder_was_deleted_does_not_start_over():
 
 
 def test_a_deleted_folder_gets_a_checkpoint_at_once():
-    for world in prompt((10, "delete_folder")):
-        assert len(told(world, events.StorageFailed)) == 1
-        assert len(told(world, events.StorageRestored)) == 1
+    warned = []
+    for second in range(9, 14):
+        for world in prompt((second, "delete_folder")):
+            warned.append(len(told(world, events.StorageFailed)))
+            failed = warned[-1] or told(world, events.CheckpointFailed)
+            assert len(told(world, events.StorageRestored)) == bool(failed)
+    # A periodic save may come first.
+    assert set(warned) <= {0, 1} and sum(warned) > len(warned) / 4
+
+
+def test_a_hand_over_is_saved_before_the_job_gives_up():
+    saved_from_memory = 0
+    for world in prompt((4, "repartition"), (9, "bad_step"), (9, "bad_step")):
+        order, last = world.controller.state.order, told(world, events.GenerationStarted)[-1]
+        assert order.exit_code == 1 and "diverged" in order.exit_reason
+        saved_from_memory += last.source == "memory" and world.disk.newest_good() == last.step > 0
+    assert saved_from_memory

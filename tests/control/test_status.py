@@ -1,5 +1,6 @@
 """What operators are shown, whatever the workers report and whether or not the controller lives."""
 
+import dataclasses
 import json
 import math
 import tempfile
@@ -25,6 +26,7 @@ from failslow.control.transitions import JobState
 from failslow.measure.step import RANK_ROW
 from failslow.node.telemetry.sensors import Sensors
 from failslow.node.telemetry.summaries import Telemetry
+from failslow.protocol import events
 from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Order
 from failslow.protocol.reports import REPORTS, NodeStatus, StepSummary, WorkerInfo, Workers
@@ -151,8 +153,10 @@ def test_no_number_from_a_worker_breaks_anything(
     if not all(math.isfinite(fields.get("loss", 0)) for fields in steps[-1]):
         assert not math.isfinite(job.losses[-1]) and "loss not finite" in show()
     job.step(stray_step, [{}] * 4)
-    for event, fields in notices:
-        job.event_log.event(event, "A notice", None, **fields)
+    for name, fields in notices:
+        kind = events.BY_NAME[name]
+        own = [field.name for field in dataclasses.fields(kind) if field.name != "message"]
+        job.event_log.write(kind("A notice", **{name: fields.get(name, 1) for name in own}))
     show()
     job.event_log.close()
     for path in job.folder.glob("*.jsonl"):

@@ -76,6 +76,7 @@ class CheckpointFolder:
     def saved(self, event: events.CheckpointSaved, now: float) -> None:
         state, launch = self._state, self._state.order.launch
         self._event_log.write(event)
+        self._check = None  # It may have looked before this save.
         if launch and launch.shared_checkpoints and isinstance(event.step, int):
             state.saved_step, state.durable_at = event.step, now
         if state.storage_problem:

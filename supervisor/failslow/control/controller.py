@@ -105,7 +105,6 @@ class Controller:
 
     def node_replaced(self, node: int) -> None:
         self._queue.drills.end_on(node)
-        self.mitigation.node_replaced()
 
     def generation_cleared(self) -> None:
         steps = self._joiner.flush()

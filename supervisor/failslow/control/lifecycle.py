@@ -94,6 +94,7 @@ class Lifecycle:
         first = not state.stepped
         if first:
             state.stepped, state.resume, state.unreadable_since = True, Resume(), None
+            state.tried_final_save = False
             state.instruct(keep_handover=0)
             if state.job_state == JobState.STARTING:
                 self._enter(JobState.RUNNING)
@@ -331,10 +332,12 @@ class Lifecycle:
         self._recover(recovery.after_stop(self._job, state, stopped))
 
     def _after_divergence(self, found: Divergence) -> None:
+        state, good = self._state, self._state.last_good_step
         # An earlier one still stands if the job has not got past it.
-        found.rolled_back = bool(self._state.divergence)
-        decided = recovery.after_divergence(self._job, self._state, found)
-        self._state.divergence = found.model_copy(update={"rolled_back": True})
+        found.rolled_back = bool(state.divergence)
+        decided = recovery.after_divergence(self._job, state, found)
+        state.divergence = found.model_copy(update={"rolled_back": True})
+        state.rollbacks = [good] * (state.rollbacks.count(good) + 1)
         kind = events.LossDiverged if decided.diverged else events.LossNotFinite
         message = decided.reason if decided.diverged else f"At step {found.step}, {found.reason}"
         event = kind(message, step=found.step, ranks=found.ranks, reason=found.reason)
@@ -345,6 +348,11 @@ class Lifecycle:
     def _recover(self, decided: Recovery, failure: Failure | None = None) -> None:
         state, launch = self._state, self._state.order.launch
         assert launch
+        if decided.exit_code and decided.saves_first and not decided.drops_memory:
+            self._reconfigurer.abort(decided.reason)
+            state.reason, state.tried_final_save = "the state in memory has yet to be saved", True
+            state.ending = Ending(code=decided.exit_code, reason=f"{decided.reason}. It ended")
+            return None
         if decided.exit_code is not None:
             return self.exit(decided.exit_code, decided.reason)
         if decided.runs_on_success:

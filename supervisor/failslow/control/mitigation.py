@@ -89,9 +89,10 @@ class Mitigation:
             can_test = bool(trainer_info and trainer_info.capabilities.can("test"))
             # Ranks that take turns on a GPU would time each other, not the hardware.
             can_test &= not self._job.settings.share_gpu
-            self._detector = Detector(topology, can_test, ranks_per_node=self._job.nproc_per_node)
+            per_node, noisy_host = self._job.nproc_per_node, self._job.device == "cpu"
+            self._detector = Detector(topology, can_test, per_node, noisy_host)
             act = self._job.settings.mitigate == "auto"
-            self._policy = Policy(topology, self._job.nproc_per_node, act, self._state.healthy_plan)
+            self._policy = Policy(topology, per_node, act, self._state.healthy_plan, noisy_host)
         self._report(self._detector.observe(step), step.step)
         self._steps_since_asked += 1
         awaited = (
@@ -109,7 +110,7 @@ class Mitigation:
             return
         if self._state.operator_pinned != self._operator_pinned:
             self._operator_pinned = self._state.operator_pinned
-            (self._policy.hold if self._operator_pinned else self._policy.release)()
+            (self._policy.pin if self._operator_pinned else self._policy.release)()
         if decision := self._policy.observe(step, self.episodes, allowed):
             self._propose(decision, step)
         self._state.healthy_plan = self._policy.healthy_plan
@@ -179,10 +180,6 @@ class Mitigation:
         if self._policy:
             self._policy.ran_out_of_memory(plan, fallback)
         self._plan_event(True, fallback, f"{_words(plan)} ran out of memory")
-
-    def node_replaced(self) -> None:
-        if self._policy:
-            self._policy.forget_devices()
 
     def _plan_event(
         self,

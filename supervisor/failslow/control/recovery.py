@@ -21,6 +21,8 @@ class Recovery:
     exit_code: int | None = None
     diverged: bool = False
     """The job ends because its loss is not finite."""
+    saves_first: bool = False
+    """Before it ends, a generation starts only to save the state that lies in memory."""
     runs_on_success: bool = False
     refusal: str = ""
     """The request under way is given up, for this reason."""
@@ -106,8 +108,12 @@ def after_failure(
 
 def after_divergence(job: Job, state: ControllerState, found: Divergence) -> Recovery:
     story = f"at step {found.step}, {found.reason}"
-    if found.rolled_back or not _restarts_allowed(job, state):
-        return Recovery(divergence_advice(job, state, found), 1, diverged=True)
+    allowed = _restarts_allowed(job, state)
+    # GPUs do not repeat a run exactly, so a real divergence may come a little later each time.
+    if allowed and state.rollbacks.count(state.last_good_step) >= allowed:
+        found = found.model_copy(update={"rolled_back": True})
+    if found.rolled_back or not allowed:
+        return _give_up(state, Recovery(divergence_advice(job, state, found), 1, diverged=True))
     if ended := _ended_unsaved(state, story):
         return ended
     refusal = f"The old plan stays: {story}" if _on_trial(state) else ""
@@ -129,6 +135,11 @@ def divergence_advice(job: Job, state: ControllerState, found: Divergence) -> st
         "check the step's data",
     }
     return f"{opening} {advice[state.capabilities.checkpoints]}"
+
+
+def _give_up(state: ControllerState, end: Recovery) -> Recovery:
+    unsaved = state.last_good_step > state.saved_step and state.capabilities.can("save")
+    return replace(end, saves_first=unsaved and not (state.ending or state.tried_final_save))
 
 
 def _ended_unsaved(state: ControllerState, story: str) -> Recovery | None:
@@ -157,7 +168,8 @@ def _count(job: Job, state: ControllerState, story: str) -> Recovery:
     allowed = _restarts_allowed(job, state)
     if state.failures_in_a_row >= allowed:
         first = state.first_failure or story
-        return Recovery(f"Gave up after {allowed} restart(s). The first failure: {first}", 1)
+        reason = f"Gave up after {allowed} restart(s). The first failure: {first}"
+        return _give_up(state, Recovery(reason, 1))
     wait = (
         min(_LONGEST_BACK_OFF_SECONDS, 2 ** (state.failures_in_a_row - 1))
         if state.failures_in_a_row

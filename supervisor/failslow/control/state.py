@@ -112,6 +112,10 @@ class ControllerState(BaseModel, extra="forbid"):
     suspicion: str = ""
     """A hang or a lost node, which explains the workers' deaths that follow."""
     divergence: Divergence | None = None
+    rollbacks: list[int] = []
+    """The step of the last good state, once for each time that the job went back to it."""
+    tried_final_save: bool = False
+    """Workers were started only to save a hand-over, and none has made a step since."""
     clear_at: float | None = None
     """The workers have nothing more to do, and are killed then if they have not all said so."""
     saved_step: int = 0
@@ -146,6 +150,11 @@ class ControllerState(BaseModel, extra="forbid"):
     @property
     def topology(self) -> Topology:
         return (self.order.launch or self.expected).topology
+
+    @property
+    def last_good_step(self) -> int:
+        """That which the job would start from if its workers died now."""
+        return self.resume.step if self.resume.source == "memory" else self.saved_step
 
     @property
     def active(self) -> Request | None:

@@ -148,9 +148,6 @@ class Policy:
         if self.healthy_plan == plan:
             self.healthy_plan = fallback
 
-    def forget_devices(self) -> None:
-        """Does nothing: `Step.devices` shows which hardware is new."""
-
     def note_pause(self, action: Action, pause_ms: float) -> None:
         """A pause that was measured on an operator's request."""
         self._history.note_pause(action, pause_ms)
@@ -159,8 +156,6 @@ class Policy:
         """An operator has chosen: decide nothing until `release`."""
         self._operator_pinned = self._operator_chose = True
         self._trial = self._old_placement = None
-
-    hold = pin
 
     def release(self) -> None:
         self._operator_pinned, self._trial = False, None

@@ -1,5 +1,6 @@
 """A script's rank that exits with status 0 while another goes on."""
 
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -79,3 +80,17 @@ def test_a_rank_that_only_hangs_is_named_in_the_warning(supervisor, tmp_path):
     (tmp_path / "hangs.py").write_text(script)
     job = supervisor("--nproc-per-node", 2, "--", tmp_path / "hangs.py", "waits")
     assert job.wait_for_event("hang_suspected")["ranks"] == [1]
+
+
+@slow
+def test_leaving_the_training_block_alone_is_blamed_too(supervisor, tmp_path):
+    opening, loop = SCRIPT.split("for step")
+    block = textwrap.indent(f"for step{loop}".rpartition("time.sleep")[0], "    ")
+    (tmp_path / "block.py").write_text(
+        f"{opening}from failslow import api\nwith api.training(total_steps=10) as run:\n"
+        f"{block}        run.end_step()\n"
+    )
+    flags = ("--nproc-per-node", 2, "--hang-timeout", 15)
+    job = supervisor(*flags, "--", tmp_path / "block.py", "waits")
+    job.finish(1)
+    assert "Rank 1 failed: left its training loop at step 5" in job.console().splitlines()[-1]

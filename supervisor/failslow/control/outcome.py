@@ -49,9 +49,14 @@ def divergence(nodes: Nodes, topology: Topology) -> Divergence | None:
 
 
 def first_exit(nodes: Nodes) -> Failure | None:
-    """The first of a script's ranks to exit with status 0."""
-    exits = (each for node in nodes if node for each in node.exited)
-    return min(exits, key=lambda each: each.time, default=None)
+    """The first of a script's ranks to exit with status 0, or to leave its training loop."""
+    return min(_exits(nodes), key=lambda each: each.time, default=None)
+
+
+def _exits(nodes: Nodes) -> list[Failure]:
+    heard = [node for node in nodes if node]
+    together = all(node.all_stopped for node in heard)
+    return [each for node in heard for each in node.exited + (() if together else node.left_early)]
 
 
 def awaited_ranks(nodes: Nodes, communicators: Mapping[int, Communicator]) -> tuple[int, ...]:
@@ -66,7 +71,7 @@ def awaited_ranks(nodes: Nodes, communicators: Mapping[int, Communicator]) -> tu
 def awaited_exit(nodes: Nodes, communicators: Mapping[int, Communicator]) -> Failure | None:
     """A rank that has exited, though its peers wait for it."""
     late = awaited_ranks(nodes, communicators)
-    return next((each for node in nodes if node for each in node.exited if each.rank in late), None)
+    return next((each for each in _exits(nodes) if each.rank in late), None)
 
 
 def blame_early_exit(nodes: Nodes) -> Nodes:

@@ -42,9 +42,8 @@ class Watchdog:
         assert state.order.launch
         capabilities = state.capabilities
         hooked = capabilities.resumes
-        if not capabilities.exits_after_training and any(
-            w.stopped and w.stopped.finished for w in heard
-        ):
+        finished = all(each and each.stopped and each.stopped.finished for each in workers)
+        if finished and not capabilities.exits_after_training:
             # Nothing tells how long the script's work after its training loop should take.
             return "lost" if self._membership.absent(now) else None
         # Loading a checkpoint can take far longer than a start without one.

@@ -82,6 +82,10 @@ class Workers(Message):
     diverged: tuple[Diverged, ...] = ()
     exited: tuple[Failure, ...] = ()
     """A script's ranks that exited with status 0, which is a failure only if a peer needs them."""
+    left_early: tuple[Failure, ...] = ()
+    """Ranks that left `api.training()` before its last step, as all may do together."""
+    all_stopped: bool = False
+    """Every rank has said that it trains no more."""
     positions: tuple[tuple[int, ...], ...] | None = None
     """The calls that such a script's ranks have made, while they make no more."""
     failures: tuple[Failure, ...] = ()

@@ -7,7 +7,7 @@ import shutil
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import psutil
@@ -190,6 +190,8 @@ class WorkerGroup:
                 connection.diverged for connection in self._connections if connection.diverged
             ),
             exited=tuple(self._exits),
+            left_early=tuple(self._left_early()),
+            all_stopped=sum(bool(each.stopped) for each in self._connections) == len(self._ranks),
             positions=self._positions,
             failures=tuple(self._failures[:3]),
             diagnosis=self._diagnosis[1] if self._diagnosis and dumped else None,
@@ -226,6 +228,14 @@ class WorkerGroup:
             connection.stopped and connection.stopped.finished for connection in self._connections
         )
         return finished and not self._capabilities.exits_after_training
+
+    def _left_early(self) -> Iterator[Failure]:
+        for each in self._connections if self._capabilities.checkpoints == "script" else ():
+            if each.ready and each.stopped and each.stopped.finished:
+                step, total = each.stopped.step, each.ready.trainer_info.total_steps
+                if total is None or step < total:
+                    summary = f"left its training loop at step {step} while its peers went on"
+                    yield Failure(rank=each.rank, time=step, summary=summary, log=self._log)
 
     def _stopped(self) -> Stopped | None:
         said = [connection.stopped for connection in self._connections if connection.stopped]

@@ -30,7 +30,7 @@ def _prepare_if_worker() -> None:
     if "FAILSLOW_ASSIGNMENT" not in os.environ or os.environ.get(_WORKER_VARIABLE, me) != me:
         return
     try:
-        from megatron_patches.runtime import attach
+        from megatron_patches.entry import attach
 
         job = attach.read_job()
         if _WORKER_VARIABLE in os.environ or attach.runs_script(job["script"], sys.orig_argv):

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import torch
 
-from megatron_patches.runtime.patching import replace
+from megatron_patches.patching.functions import replace
 
 _FACTORIES = (
     "arange",

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from failslow.probe.format import LaneKind, Membership, Op
 from failslow.probe.writer import ENTERED, FINISHED, ISSUED, RingWriter, spare_counters
-from megatron_patches.runtime.patching import as_method
+from megatron_patches.patching.functions import as_method
 
 Wire = Callable[[tuple[int, ...], int], None]
 

@@ -13,8 +13,13 @@ import torch.distributed as dist
 from failslow.detect.hardware import GPU_TRANSFER_BYTES
 from failslow.measure.step import HardwareTest
 from failslow.protocol.reports import Timings
+from megatron_patches.distributed.collectives import (
+    StepVote,
+    exchange_device,
+    on_any_rank,
+    transfer,
+)
 from megatron_patches.emulation.drill import Drills
-from megatron_patches.runtime.step_vote import StepVote, exchange_device, on_any_rank, transfer
 
 Result = TypeVar("Result")
 

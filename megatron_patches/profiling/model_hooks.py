@@ -10,8 +10,8 @@ from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.transformer_block import TransformerBlock
 
 from megatron_patches.emulation.drill import Drills
+from megatron_patches.patching.functions import require
 from megatron_patches.profiling.stopwatch import Span, Stopwatch
-from megatron_patches.runtime.patching import require
 from megatron_patches.runtime.session import Session
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from megatron_patches.patching.functions import as_method
 from megatron_patches.profiling.gloo_probe import METHODS
-from megatron_patches.runtime.patching import as_method
 
 Condition = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 

@@ -15,13 +15,17 @@ from failslow.protocol.orders import Directives, Stop
 from failslow.protocol.reports import Diverged, Notice, Phase, Stopped
 from failslow.protocol.worker_messages import PhaseChange, Ready, StepReport
 from failslow.system.signals import WORKER_STOP_SIGNALS
+from megatron_patches.distributed.collectives import (
+    StepVote,
+    on_any_rank,
+    wait_until_all_are_through,
+)
 from megatron_patches.emulation.drill import Drills
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.profiling.hardware_test import run_test
 from megatron_patches.profiling.stopwatch import Stopwatch
 from megatron_patches.profiling.trace import Trace
 from megatron_patches.runtime.channel import Channel
-from megatron_patches.runtime.step_vote import StepVote, on_any_rank, wait_until_all_are_through
 
 # Long enough for a refusal to reach the controller, and for it to take its order back.
 _SECONDS_AFTER_A_DECLINE = 2

@@ -14,9 +14,9 @@ from failslow.protocol import events
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, FileSum, Manifest, checksum
 from failslow.storage.files import patiently, sync, write_atomically
 from failslow.topology.split import Plan
+from megatron_patches.distributed.collectives import on_any_rank
 from megatron_patches.runtime.channel import StateError, StorageError
 from megatron_patches.runtime.session import Session
-from megatron_patches.runtime.step_vote import on_any_rank
 from megatron_patches.state import write_errors
 
 _SPARE_BYTES = 1 << 20

@@ -16,10 +16,10 @@ import torch.distributed as dist
 
 from failslow.protocol.worker_messages import handover_mark
 from failslow.storage.files import write_atomically
+from megatron_patches.distributed.collectives import exchange_device, on_any_rank, transfer
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.runtime.channel import StateError, get_channel
-from megatron_patches.runtime.step_vote import exchange_device, on_any_rank, transfer
-from megatron_patches.state.shards import Piece, TrainingState
+from megatron_patches.state.training_state import Piece, TrainingState
 
 # Bounds the memory that a transfer needs beside the state itself.
 _CHUNK_BYTES = 64 << 20

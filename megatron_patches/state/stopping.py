@@ -7,10 +7,10 @@ from typing import Any
 from failslow.protocol import events
 from failslow.protocol.orders import Stop
 from failslow.protocol.reports import Stopped
+from megatron_patches.distributed.collectives import on_any_rank
 from megatron_patches.runtime.session import Session
-from megatron_patches.runtime.step_vote import on_any_rank
 from megatron_patches.state.handover import hand_over
-from megatron_patches.state.shards import TrainingState
+from megatron_patches.state.training_state import TrainingState
 
 _LAST_SAVE_RETRY_SECONDS = (1, 2, 4, 8, 15)
 

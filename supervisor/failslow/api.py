@@ -34,5 +34,5 @@ def training(
         return contextlib.nullcontext(Run(step))
     # First, as this is what attaches the hooks.
     importlib.import_module("torch")
-    supervised = importlib.import_module("megatron_patches.adapters.pytorch.supervised")
+    supervised = importlib.import_module("megatron_patches.adapters.pytorch.run")
     return supervised.training(step, total_steps, resumes)

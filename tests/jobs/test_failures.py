@@ -97,7 +97,7 @@ def test_it_gives_up_without_progress_and_names_the_first_failure(supervisor, fa
 
 def test_start_up_has_its_own_deadline(supervisor, tmp_path):
     stale_lock = (
-        "import sys, time\nif 'megatron_patches.runtime.standby' in sys.orig_argv: time.sleep(999)"
+        "import sys, time\nif 'megatron_patches.entry.standby' in sys.orig_argv: time.sleep(999)"
     )
     (tmp_path / "sitecustomize.py").write_text(stale_lock)
     arguments = ("--phase-timeout", 1, "--max-restarts", 1)

@@ -26,7 +26,7 @@ print(json.dumps([Sensors(gpus).read(index) for index in range(4)]))
 """
 ASK_DRIVER = """
 import ctypes
-from megatron_patches.runtime.standby import cuda_driver_initialised as initialised
+from megatron_patches.entry.standby import cuda_driver_initialised as initialised
 answers = [initialised()]
 driver = ctypes.CDLL("libcuda.so.1")
 answers.append(initialised())

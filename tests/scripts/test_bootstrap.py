@@ -10,7 +10,7 @@ import pytest
 from failslow.config.job import resolve
 from failslow.node.workers import environment
 from failslow.protocol.orders import Launch
-from megatron_patches.runtime.import_hook import after_import
+from megatron_patches.patching.import_hook import after_import
 from tests.harness import clean_environment
 
 

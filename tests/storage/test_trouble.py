@@ -80,7 +80,7 @@ def test_a_hand_over_is_deleted_while_the_agent_goes_on(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("sharded", "share"), [(False, 100), (True, 25 + 300)])
 def test_only_what_replicas_have_in_common_is_divided_among_them(sharded, share):
-    from megatron_patches.state.shards import Piece, TrainingState
+    from megatron_patches.state.training_state import Piece, TrainingState
 
     state = TrainingState.__new__(TrainingState)
     state._optimizers = [SimpleNamespace(model_param_group_index_map={})] if sharded else []

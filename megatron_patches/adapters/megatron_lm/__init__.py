@@ -41,7 +41,7 @@ def preload(device: str) -> None:
 
 def enter_worker() -> None:
     """For a worker that came from a preloading process, before its script runs."""
-    _own("megatron_patches.runtime.import_hook").after_import("megatron.training", install)
+    _own("megatron_patches.patching.import_hook").after_import("megatron.training", install)
 
 
 def install() -> None:

@@ -17,7 +17,7 @@ from failslow.topology.layout import Topology
 from megatron_patches.adapters.megatron_lm import release, remedies
 from megatron_patches.adapters.megatron_lm.arguments import fits
 from megatron_patches.adapters.megatron_lm.shares import Feed, MeetingWatch
-from megatron_patches.runtime.step_vote import on_any_rank
+from megatron_patches.distributed.collectives import on_any_rank
 
 
 class Balance:

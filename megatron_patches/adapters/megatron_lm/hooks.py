@@ -23,9 +23,9 @@ from failslow.protocol.worker_messages import Ready
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.megatron_lm.arguments import Arguments, flags_without_hooks
+from megatron_patches.patching.functions import PatchError, require
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.runtime.channel import get_channel
-from megatron_patches.runtime.patching import PatchError, require
 
 # The functions of `training` that the run's method of the same name stands in for, each with
 # the parameters that the method relies on.
@@ -200,5 +200,5 @@ def _restore_stop_signals() -> None:
     for number in WORKER_STOP_SIGNALS:
         handler = signal.getsignal(number)
         source = getattr(getattr(handler, "__code__", None), "co_filename", "")
-        if source.endswith(os.path.join("megatron_patches", "runtime", "standby.py")):
+        if source.endswith(os.path.join("megatron_patches", "entry", "standby.py")):
             signal.signal(number, signal.SIG_DFL)

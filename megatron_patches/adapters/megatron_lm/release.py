@@ -9,7 +9,7 @@ from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.package_info import __version__
 from megatron.training import global_vars
 
-from megatron_patches.runtime.patching import PatchError
+from megatron_patches.patching.functions import PatchError
 
 KNOWN_RELEASES = ("0.16", "0.21")
 SKIPS_FROM = 0 if __version__.startswith("0.16.") else 1

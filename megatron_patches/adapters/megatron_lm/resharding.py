@@ -13,7 +13,7 @@ import torch
 
 from failslow.system import host
 from megatron_patches.adapters.megatron_lm import release
-from megatron_patches.runtime.step_vote import exchange_device
+from megatron_patches.distributed.collectives import exchange_device
 
 _FLAG = "dist_ckpt_optim_fully_reshardable"
 # Master weights and two moments in fp32. A bucket is also held twice while it is put together.

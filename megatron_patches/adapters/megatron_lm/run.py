@@ -26,15 +26,15 @@ from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.balance import Balance
 from megatron_patches.adapters.megatron_lm.release import FLOPS, Call
 from megatron_patches.adapters.megatron_lm.saves import Saves
+from megatron_patches.distributed.topology import megatron_topology
 from megatron_patches.profiling.model_hooks import instrument, layers_held
 from megatron_patches.runtime.channel import Channel, StateError
 from megatron_patches.runtime.divergence import DivergenceGuard, is_finite, state_is_finite
 from megatron_patches.runtime.session import Session
-from megatron_patches.runtime.topology import megatron_topology
 from megatron_patches.state.checkpoints import gather, skip_manager_process
 from megatron_patches.state.handover import take_over
-from megatron_patches.state.shards import TrainingState
 from megatron_patches.state.stopping import insist_on_saving, secure_state
+from megatron_patches.state.training_state import TrainingState
 
 _LOOP_STATE = (
     "model",

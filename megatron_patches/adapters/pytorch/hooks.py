@@ -17,8 +17,8 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from megatron_patches.adapters.pytorch import megatron_core
 from megatron_patches.adapters.pytorch.recorder import Recorder
-from megatron_patches.runtime.import_hook import after_import
-from megatron_patches.runtime.patching import surround
+from megatron_patches.patching.functions import surround
+from megatron_patches.patching.import_hook import after_import
 
 _FSDP = "torch.distributed.fsdp"
 

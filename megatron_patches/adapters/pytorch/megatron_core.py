@@ -13,8 +13,8 @@ from failslow.protocol.worker_messages import Ready
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
 from megatron_patches.adapters.pytorch.recorder import Recorder
-from megatron_patches.runtime.import_hook import after_import
-from megatron_patches.runtime.patching import surround
+from megatron_patches.patching.functions import surround
+from megatron_patches.patching.import_hook import after_import
 
 _SCHEDULES = "megatron.core.pipeline_parallel.schedules"
 _OPTIMIZERS = "megatron.core.optimizer.optimizer"
@@ -34,7 +34,7 @@ def topology() -> Topology | None:
         return None
     groups = state.get_tensor_model_parallel_group(), state.get_pipeline_model_parallel_group()
     shards, stages = map(dist.get_process_group_ranks, groups)
-    from megatron_patches.runtime.topology import megatron_topology
+    from megatron_patches.distributed.topology import megatron_topology
 
     found = megatron_topology()
     in_order = list(map(found.stage_of, stages)) == list(range(found.pp))

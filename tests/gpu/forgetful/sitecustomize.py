@@ -2,7 +2,7 @@
 
 import os
 
-from megatron_patches.runtime.import_hook import after_import
+from megatron_patches.patching.import_hook import after_import
 
 
 def install():

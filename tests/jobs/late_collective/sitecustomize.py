@@ -17,12 +17,13 @@ def is_there(pid_file):
 
 
 def arm():
-    if "megatron_patches.adapters.bundled.loop" not in sys.modules:
+    if "megatron_patches.adapters.bundled.run" not in sys.modules:
         return
-    from megatron_patches.runtime import session, step_vote
+    from megatron_patches.distributed import collectives
+    from megatron_patches.runtime import session
 
     how, pid_file = os.environ["TEST_LATE_COLLECTIVE"], Path("rank0.pid")
-    read, phase, stopping = step_vote.StepVote.read, session.Session.phase, []
+    read, phase, stopping = collectives.StepVote.read, session.Session.phase, []
 
     def note_phase(self, name):
         if os.environ["RANK"] == "0":
@@ -41,7 +42,7 @@ def arm():
                 time.sleep(0.05)
         return result
 
-    step_vote.StepVote.read, session.Session.phase = late_read, note_phase
+    collectives.StepVote.read, session.Session.phase = late_read, note_phase
 
 
 os.register_at_fork(after_in_child=arm)

@@ -109,7 +109,7 @@ def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict
 
 
 def standby_command(job: Job, socket_descriptor: int | str) -> list[str]:
-    module = "megatron_patches.runtime.standby"
+    module = "megatron_patches.entry.standby"
     return [sys.executable, "-P", "-m", module, str(socket_descriptor), job.device, *job.script]
 
 

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from megatron_patches.runtime.import_hook import after_import
+from megatron_patches.patching.import_hook import after_import
 
 
 def read_job() -> dict[str, Any]:

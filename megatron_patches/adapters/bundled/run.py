@@ -20,27 +20,27 @@ from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.topology.split import even_split
 from megatron_patches.adapters.bundled import data
-from megatron_patches.adapters.bundled.checkpoint import Checkpoints
 from megatron_patches.adapters.bundled.model import build_model, build_optimizer, build_schedule
+from megatron_patches.adapters.bundled.saves import Saves
+from megatron_patches.distributed.collectives import exchange_device
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.profiling.model_hooks import instrument, layers_held
 from megatron_patches.runtime.channel import Channel, StateError, get_channel
 from megatron_patches.runtime.divergence import DivergenceGuard, is_finite, state_is_finite
 from megatron_patches.runtime.session import Session
-from megatron_patches.runtime.step_vote import exchange_device
 from megatron_patches.state.handover import take_over
-from megatron_patches.state.shards import TrainingState
 from megatron_patches.state.stopping import secure_state
+from megatron_patches.state.training_state import TrainingState
 
 # The supervisor finds hangs from outside, with deadlines that fit the run.
 _COLLECTIVE_TIMEOUT_MINUTES = 24 * 60
 
 
 def train() -> NoReturn:
-    Trainer(get_channel()).run()
+    Run(get_channel()).run()
 
 
-class Trainer:
+class Run:
     def __init__(self, channel: Channel) -> None:
         job, self._launch = channel.assignment.job, channel.assignment.launch
         assert job.trainer
@@ -67,7 +67,7 @@ class Trainer:
         # As if after no steps, so that the optimizer's state is whole from the start.
         self._state_bytes = self._state.size()
         self._state.restore_scalars(self._state.scalars())
-        self._checkpoints = Checkpoints(
+        self._saves = Saves(
             self._session, self._model, self._optimizer, self._state.saved_size(job.topology.dp)
         )
         self._guard = DivergenceGuard(self._session, [self._model], self._optimizer)
@@ -138,7 +138,7 @@ class Trainer:
             folder = self._session.assignment.handover_folder(resume.generation)
             progress = take_over(folder, self._state)
         elif resume.source == "disk":
-            progress = self._checkpoints.load(resume.step)
+            progress = self._saves.load(resume.step)
             if not state_is_finite([self._model], self._optimizer):
                 raise StateError("its weights or their moments are not finite")
         else:
@@ -149,7 +149,7 @@ class Trainer:
 
     def _save(self) -> str | None:
         self._guard.check_state(self._step)
-        return self._checkpoints.save(self._step, self._progress())
+        return self._saves.save(self._step, self._progress())
 
     def _train_step(self) -> None:
         settings, began = self._settings, time.monotonic()

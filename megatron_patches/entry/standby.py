@@ -1,6 +1,6 @@
 """A process that pays for the imports ahead of time, and then becomes or forks workers.
 
-The agent starts it as `python -m megatron_patches.runtime.standby SOCKET_FD DEVICE [SCRIPT...]`.
+The agent starts it as `python -m megatron_patches.entry.standby SOCKET_FD DEVICE [SCRIPT...]`.
 """
 
 import contextlib
@@ -56,7 +56,7 @@ def _preload(device: str, script: Sequence[str]) -> Callable[[], object]:
     if device == "cpu":
         importlib.import_module("megatron_patches.emulation.cpu").redirect_cuda()
     if not script:
-        return importlib.import_module("megatron_patches.adapters.bundled.loop").train
+        return importlib.import_module("megatron_patches.adapters.bundled.run").train
     stock = importlib.import_module("megatron_patches.adapters.megatron_lm")
     stock.preload(device)
 

@@ -1,0 +1,1 @@
+"""Where a worker begins. Each of these picks an adapter."""

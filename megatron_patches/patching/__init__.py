@@ -1,0 +1,1 @@
+"""Changing what other packages do, without forking them."""

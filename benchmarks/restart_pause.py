@@ -105,6 +105,7 @@ def torchrun(folder, layers):
     CheckpointStore(job.ckpt_dir).hand_fence_to(1)
     launch = Launch(
         generation=1,
+        topology=job.topology,
         plan=Plan(layers, (8,)),
         resume=Resume(),
         rendezvous_addr="",

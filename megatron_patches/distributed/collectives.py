@@ -1,15 +1,32 @@
-"""Let all ranks act at the same step, whenever their agents' messages arrive."""
+"""failslow's own communication between the ranks, over the job's default process group."""
 
 import contextlib
 import datetime
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from megatron_patches.profiling import gloo_probe
-
 _LEAVING_PATIENCE = datetime.timedelta(minutes=5)
+
+
+class _Thread(threading.local):
+    unrecorded = False
+
+
+this_thread = _Thread()
+
+
+@contextlib.contextmanager
+def unrecorded() -> Iterator[None]:
+    """The Gloo probe skips what this thread issues here, wherever it is waited for."""
+    before, this_thread.unrecorded = this_thread.unrecorded, True
+    try:
+        yield
+    finally:
+        this_thread.unrecorded = before
 
 
 def exchange_device() -> torch.device:
@@ -25,6 +42,12 @@ def transfer(operation: Callable[..., object], data: torch.Tensor, peer: int) ->
         work.wait()
 
 
+def gather(value: Any) -> list[Any]:
+    values = [None] * dist.get_world_size()
+    dist.all_gather_object(values, value)
+    return values
+
+
 class StepVote:
     """The greatest of each value over all ranks. Read a step later, it costs no wait."""
 
@@ -34,7 +57,7 @@ class StepVote:
         if not dist.is_initialized():  # A lone rank needs no process group.
             return
         device = exchange_device()
-        with gloo_probe.unrecorded():
+        with unrecorded():
             if device.type == "cpu":
                 self._work = dist.all_reduce(self._result, dist.ReduceOp.MAX, async_op=True)
                 return
@@ -50,7 +73,7 @@ class StepVote:
         if self._copied:
             self._copied.synchronize()
         elif self._work:
-            with gloo_probe.unrecorded():
+            with unrecorded():
                 self._work.wait()
         return self._result.tolist()
 

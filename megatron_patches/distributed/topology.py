@@ -1,7 +1,11 @@
-"""How megatron-core has arranged the ranks."""
+"""How megatron-core has arranged the ranks, and the layers on them."""
 
+from collections.abc import Iterator, Sequence
+
+import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer.transformer_block import TransformerBlock
 
 from failslow.topology.layout import Topology
 
@@ -19,3 +23,12 @@ def megatron_topology() -> Topology:
         ep=parallel_state.get_expert_model_parallel_world_size(),
         chunks=parallel_state.get_virtual_pipeline_model_parallel_world_size() or 1,
     )
+
+
+def blocks(chunks: Sequence[torch.nn.Module]) -> Iterator[TransformerBlock]:
+    for chunk in chunks:
+        yield from (module for module in chunk.modules() if isinstance(module, TransformerBlock))
+
+
+def layers_held(chunks: Sequence[torch.nn.Module]) -> tuple[int, ...]:
+    return tuple(layer.layer_number - 1 for block in blocks(chunks) for layer in block.layers)

@@ -1,12 +1,13 @@
 """Arrange for a script's rank to get its hooks, once the script has imported what they need."""
 
-import importlib
 import json
 import os
 import sys
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_patches.adapters import megatron_lm
+from megatron_patches.entry import adapters
 from megatron_patches.patching.import_hook import after_import
 
 
@@ -24,8 +25,8 @@ def runs_script(script: Sequence[str], command: Sequence[str]) -> bool:
 
 
 def prepare(job: dict[str, Any]) -> None:
-    after_import("torch", lambda: _module("adapters.pytorch").install())
-    after_import("megatron.training", lambda: _module("adapters.megatron_lm").install())
+    after_import("torch", adapters.install_pytorch)
+    after_import("megatron.training", megatron_lm.install)
     if job["kind"] == "megatron":
         _preload_megatron(job["script"], job["device"])
 
@@ -35,12 +36,6 @@ def _preload_megatron(script: Sequence[str], device: str) -> None:
     home = os.getcwd() if script[0] == "-m" else os.path.dirname(os.path.realpath(script[0]))
     sys.path.insert(0, home)
     try:
-        if device == "cpu":
-            _module("emulation.cpu").redirect_cuda()
-        _module("adapters.megatron_lm").preload(device)
+        adapters.preload_megatron_lm(device)
     finally:
         sys.path.remove(home)
-
-
-def _module(name: str) -> Any:
-    return importlib.import_module(f"megatron_patches.{name}")

@@ -6,7 +6,6 @@ The agent starts it as `python -m megatron_patches.entry.standby SOCKET_FD DEVIC
 import contextlib
 import ctypes
 import gc
-import importlib
 import json
 import os
 import runpy
@@ -18,6 +17,8 @@ from typing import NoReturn
 
 from failslow.errors import UserError
 from failslow.system import linux, signals
+from megatron_patches.adapters import megatron_lm
+from megatron_patches.entry import adapters
 from megatron_patches.runtime.channel import StateError, get_channel
 
 _CUDA_ERROR_NOT_INITIALIZED = 3
@@ -53,15 +54,12 @@ def _preload(device: str, script: Sequence[str]) -> Callable[[], object]:
         sys.argv = list(script[is_module:])
         home = os.getcwd() if is_module else os.path.dirname(os.path.realpath(script[0]))
         sys.path.insert(0, home)
-    if device == "cpu":
-        importlib.import_module("megatron_patches.emulation.cpu").redirect_cuda()
     if not script:
-        return importlib.import_module("megatron_patches.adapters.bundled.run").train
-    stock = importlib.import_module("megatron_patches.adapters.megatron_lm")
-    stock.preload(device)
+        return adapters.preload_bundled(device)
+    adapters.preload_megatron_lm(device)
 
     def run_script() -> None:
-        stock.enter_worker()
+        megatron_lm.enter_worker()
         if is_module:
             runpy.run_module(script[1], run_name="__main__", alter_sys=True)
         else:

@@ -11,7 +11,7 @@ import hashlib
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from time import monotonic_ns
 from typing import Any
@@ -22,6 +22,7 @@ import torch.distributed as dist
 
 from failslow.probe.format import LaneKind, Membership, Op
 from failslow.probe.writer import ENTERED, FINISHED, ISSUED, RingWriter, spare_counters
+from megatron_patches.distributed.collectives import this_thread
 from megatron_patches.patching.functions import as_method
 
 Wire = Callable[[tuple[int, ...], int], None]
@@ -61,10 +62,6 @@ class _Group:
 # An operation that has been issued: its group, op, peer, bytes, lane (None if it is unrecorded),
 # sequence number, start, and the time that issuing it took.
 _Call = tuple[_Group, Op, int | None, int, memoryview | None, int, int, int]
-
-
-class _Thread(threading.local):
-    unrecorded = False
 
 
 class _Probe:
@@ -120,7 +117,7 @@ class _Probe:
         if device not in described.devices:
             return None
         lane, sequence = None, 0
-        if not _thread.unrecorded:
+        if not this_thread.unrecorded:
             lane, sequence = (_UNCOUNTED, 0) if peer is None else self.count(described, kind, peer)
         return described, op, peer, nbytes, lane, sequence, start_ns, monotonic_ns() - start_ns
 
@@ -176,7 +173,6 @@ class _Probe:
 
 
 _probe = _Probe()
-_thread = _Thread()
 _installed = False
 
 
@@ -202,16 +198,6 @@ def blocked_ns() -> int:
     return _probe.blocked_ns
 
 
-@contextlib.contextmanager
-def unrecorded() -> Iterator[None]:
-    """What this thread issues here is neither recorded nor counted, wherever it is waited for."""
-    before, _thread.unrecorded = _thread.unrecorded, True
-    try:
-        yield
-    finally:
-        _thread.unrecorded = before
-
-
 def enter_collective(group: Any, nbytes: int, op: Op = Op.ALL_REDUCE) -> Callable[[], None]:
     """This rank now waits in a collective that C++ code made. Call the result when that is over.
 
@@ -220,7 +206,7 @@ def enter_collective(group: Any, nbytes: int, op: Op = Op.ALL_REDUCE) -> Callabl
     call = None
     try:
         described = _probe.group(dist.group.WORLD if group is None else group)
-        if described and _probe.on and not _thread.unrecorded:
+        if described and _probe.on and not this_thread.unrecorded:
             lane, sequence = _probe.count(described, LaneKind.COLLECTIVE, -1)
             _probe.enter(lane)
             call = (described, op, -1, nbytes, lane, sequence, monotonic_ns(), 0)

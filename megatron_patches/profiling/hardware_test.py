@@ -19,7 +19,7 @@ from megatron_patches.distributed.collectives import (
     on_any_rank,
     transfer,
 )
-from megatron_patches.emulation.drill import Drills
+from megatron_patches.profiling.pacing import Pacer
 
 Result = TypeVar("Result")
 
@@ -65,14 +65,14 @@ def disjoint_rounds(pairs: Iterable[tuple[int, int]]) -> list[list[tuple[int, in
     return [members for _, members in rounds]
 
 
-def run_test(test_id: int, test: HardwareTest, drills: Drills) -> Timings:
+def run_test(test_id: int, test: HardwareTest, pacer: Pacer) -> Timings:
     """Every rank calls this. It draws no random numbers, so training goes on as it would have."""
     rank, device = dist.get_rank(), exchange_device()
     sizes, memory = _SIZES[device.type], _Memory(device)
     on_any_rank(False)
     matmul_ms = copy_ms = None
     if rank in test.ranks:
-        matmul_ms = memory.attempt("multiplication", lambda: _time_matmul(device, sizes, drills))
+        matmul_ms = memory.attempt("multiplication", lambda: _time_matmul(device, sizes, pacer))
         if sizes.copy_bytes:
             copy_ms = memory.attempt("copy", lambda: _time_copy(device, sizes.copy_bytes))
     transfers = []
@@ -165,7 +165,7 @@ def _median_ms(device: torch.device, work: Callable[[], None], seconds: float = 
     return statistics.median(times[-max(_REPEATS, len(times) // 3) :])
 
 
-def _time_matmul(device: torch.device, sizes: _Sizes, drills: Drills) -> float:
+def _time_matmul(device: torch.device, sizes: _Sizes, pacer: Pacer) -> float:
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     # A GPU draws little power on constant operands, which would hide a power cap.
     wave = torch.arange(sizes.side, device=device, dtype=torch.float32)
@@ -173,10 +173,10 @@ def _time_matmul(device: torch.device, sizes: _Sizes, drills: Drills) -> float:
     result = torch.empty_like(matrix)
 
     def multiply() -> None:
-        drills.begin_work()
+        pacer.begin_work()
         for _ in range(sizes.products):
             torch.mm(matrix, matrix, out=result)
-        drills.end_work(_MATMUL_PACES)
+        pacer.end_work(_MATMUL_PACES)
 
     return _median_ms(device, multiply, sizes.load_seconds)
 

@@ -1,7 +1,7 @@
-"""Attach a stopwatch and drills to a megatron-core model."""
+"""Attach a stopwatch and a pacer to a megatron-core model."""
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -9,30 +9,22 @@ import torch
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.transformer_block import TransformerBlock
 
-from megatron_patches.emulation.drill import Drills
+from megatron_patches.distributed.topology import blocks
 from megatron_patches.patching.functions import require
+from megatron_patches.profiling.pacing import Pacer
 from megatron_patches.profiling.stopwatch import Span, Stopwatch
-from megatron_patches.runtime.session import Session
 
 
-def blocks(chunks: Sequence[torch.nn.Module]) -> Iterator[TransformerBlock]:
-    for chunk in chunks:
-        yield from (module for module in chunk.modules() if isinstance(module, TransformerBlock))
-
-
-def layers_held(chunks: Sequence[torch.nn.Module]) -> tuple[int, ...]:
-    return tuple(layer.layer_number - 1 for block in blocks(chunks) for layer in block.layers)
-
-
-def instrument(session: Session, chunks: Sequence[torch.nn.Module], optimizer: Any) -> None:
-    stopwatch, drills = session.stopwatch, session.drills
+def instrument(
+    stopwatch: Stopwatch, pacer: Pacer, chunks: Sequence[torch.nn.Module], optimizer: Any
+) -> None:
     forward_step = require(schedules, "forward_step", "forward_step_func", "model")
     backward_step = require(schedules, "backward_step", "output_tensor")
-    timer = ForwardTimer(stopwatch, drills, chunks)
+    timer = ForwardTimer(stopwatch, pacer, chunks)
 
     @functools.wraps(forward_step)
     def timed_forward_step(*args: Any, **kwargs: Any) -> Any:
-        if not (stopwatch.timing or drills.stretching):
+        if not (stopwatch.timing or pacer.stretching):
             return forward_step(*args, **kwargs)
         timer.begin(args, kwargs)
         try:
@@ -67,9 +59,9 @@ class ForwardTimer:
     """
 
     def __init__(
-        self, stopwatch: Stopwatch, drills: Drills | None, chunks: Sequence[torch.nn.Module]
+        self, stopwatch: Stopwatch, pacer: Pacer | None, chunks: Sequence[torch.nn.Module]
     ) -> None:
-        self._stopwatch, self._drills = stopwatch, drills
+        self._stopwatch, self._pacer = stopwatch, pacer
         self._blocks: WeakKeyDictionary[torch.nn.Module, list[TransformerBlock]]
         self._blocks = WeakKeyDictionary({chunk: list(blocks([chunk])) for chunk in chunks})
         self._counts_tokens = id(next(blocks(chunks), None))
@@ -114,12 +106,12 @@ class ForwardTimer:
 
     def _layers_begin(self, _: Any = None) -> None:
         self._stopwatch.start("layer_ms")
-        if self._drills and self._drills.stretching:
-            self._drills.begin_work()
+        if self._pacer and self._pacer.stretching:
+            self._pacer.begin_work()
 
     def _layers_end(self, paces: int, _: Any = None) -> None:
-        if self._drills and self._drills.stretching:
-            self._drills.end_work(paces)
+        if self._pacer and self._pacer.stretching:
+            self._pacer.end_work(paces)
         self._stopwatch.stop("layer_ms")
 
 

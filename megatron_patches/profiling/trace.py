@@ -17,7 +17,7 @@ class Trace:
         job = assignment.job
         self._wanted = job.settings.profile
         self._path = assignment.log_folder / f"trace_rank{rank}.json.gz"
-        first_replica = job.topology.replica_of(rank) == 0
+        first_replica = assignment.launch.topology.replica_of(rank) == 0
         # Only a job that asks for a trace may wait for the log disk.
         self._records = self._wanted and first_replica and not self._path.exists()
         self._steps = 0

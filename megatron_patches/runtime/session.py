@@ -18,10 +18,10 @@ from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.distributed.collectives import (
     StepVote,
     on_any_rank,
+    unrecorded,
     wait_until_all_are_through,
 )
 from megatron_patches.emulation.drill import Drills
-from megatron_patches.profiling import gloo_probe
 from megatron_patches.profiling.hardware_test import run_test
 from megatron_patches.profiling.stopwatch import Stopwatch
 from megatron_patches.profiling.trace import Trace
@@ -201,5 +201,5 @@ class Session:
         self.save_due |= directives.save_id != earlier.save_id
         self.stopwatch.sample_every_step = directives.sample_every_step
         if directives.test and directives.test_id != earlier.test_id:
-            with self.phase("test"), gloo_probe.unrecorded():
+            with self.phase("test"), unrecorded():
                 self.channel.send(run_test(directives.test_id, directives.test, self.drills))

@@ -14,7 +14,8 @@ from failslow.protocol import events
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, FileSum, Manifest, checksum
 from failslow.storage.files import patiently, sync, write_atomically
 from failslow.topology.split import Plan
-from megatron_patches.distributed.collectives import on_any_rank
+from megatron_patches.distributed.collectives import gather, on_any_rank
+from megatron_patches.distributed.topology import megatron_topology
 from megatron_patches.runtime.channel import StateError, StorageError
 from megatron_patches.runtime.session import Session
 from megatron_patches.state import write_errors
@@ -33,12 +34,6 @@ def skip_manager_process() -> None:
         from megatron.core.dist_checkpointing.strategies import filesystem_async
 
         filesystem_async._get_write_results_queue = queue.Queue
-
-
-def gather(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
-    dist.all_gather_object(values, value)
-    return values
 
 
 def _first(problem: str | None) -> str | None:
@@ -144,7 +139,7 @@ class Publisher:
         manifest = Manifest(
             step=step,
             model=self._identity,
-            layout=self._job.topology,
+            layout=megatron_topology(),
             plan=plan,
             any_split=any_split,
             files={name: value for part in gather(sums) for name, value in part.items()},

@@ -16,8 +16,12 @@ import torch.distributed as dist
 
 from failslow.protocol.worker_messages import handover_mark
 from failslow.storage.files import write_atomically
-from megatron_patches.distributed.collectives import exchange_device, on_any_rank, transfer
-from megatron_patches.profiling import gloo_probe
+from megatron_patches.distributed.collectives import (
+    exchange_device,
+    on_any_rank,
+    transfer,
+    unrecorded,
+)
 from megatron_patches.runtime.channel import StateError, get_channel
 from megatron_patches.state.training_state import Piece, TrainingState
 
@@ -139,7 +143,7 @@ def take_over(folder: Path, state: TrainingState) -> dict[str, Any]:
 
     if on_any_rank(bool(missing)):
         received: dict[str, list[_Span]] = defaultdict(list)
-        with gloo_probe.unrecorded():
+        with unrecorded():
             for part, data in _exchange(local, missing):
                 store(part, data)
                 received[part.name].append(part)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from megatron.core import parallel_state, tensor_parallel
 
-from megatron_patches.profiling.model_hooks import blocks
+from megatron_patches.distributed.topology import blocks
 
 _GROUP_SETTINGS = ("max_lr", "min_lr", "betas", "eps")
 

@@ -13,8 +13,8 @@ pytestmark = [pytest.mark.gpu, pytest.mark.timeout(600)]
 FULL_GPU = """
 import sys, types
 import torch, torch.distributed as dist
-from failslow.measure import HardwareTest
-from megatron_patches.hardware_test import run_test
+from failslow.measure.step import HardwareTest
+from megatron_patches.profiling.hardware_test import run_test
 
 dist.init_process_group("nccl", f"file://{sys.argv[1]}", rank=0, world_size=1)
 drills = types.SimpleNamespace(begin_work=lambda: None, end_work=lambda paces: None)

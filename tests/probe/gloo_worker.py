@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from failslow.probe.monitor import CallMonitor
+from megatron_patches.distributed.collectives import unrecorded
 from megatron_patches.profiling import gloo_probe
 from tests.probe.rings import wait_until
 
@@ -61,7 +62,7 @@ def late_peer(rank, folder):
 def wire(rank, folder):
     seen = []
     gloo_probe.set_wire(lambda ranks, nbytes: (seen.append([ranks, nbytes]), time.sleep(0.05)))
-    with gloo_probe.unrecorded():
+    with unrecorded():
         work = dist.all_reduce(torch.ones(1), async_op=True)
     work.wait()
     hidden_ns = gloo_probe.blocked_ns()

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from failslow.control.resume import NothingToResume, choose
+from failslow.protocol.capabilities import Capabilities
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest, checksum
 from failslow.topology.layout import Topology
@@ -31,8 +32,8 @@ def chosen(folder, checkpoints, tracker):
         fill(store, step, kind)
     if tracker is not None:
         (folder / TRACKER).write_text(tracker)
-    event_log = SimpleNamespace(event=lambda *args, **fields: None)
-    return choose(SimpleNamespace(kind="megatron"), Resume(), [], store, event_log)
+    event_log = SimpleNamespace(write=lambda event: None)
+    return choose(Capabilities(checkpoints="megatron"), store, event_log)
 
 
 @pytest.mark.parametrize(

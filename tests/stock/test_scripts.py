@@ -149,8 +149,9 @@ def test_megatron_alone_loads_our_checkpoint_and_we_load_its_own(start, release,
     (job.folder / "saved" / TRACKER).write_text("3")
     # Only the stand-ins for a GPU are loaded: none of the hooks.
     runner = (
-        "import functools, runpy, sys; from megatron_patches import cpu; cpu.redirect_cuda();"
-        "from megatron_patches.stock import repairs; repairs.run_on_cpu();"
+        "import functools, runpy, sys;"
+        "from megatron_patches.emulation import cpu; cpu.redirect_cuda();"
+        "from megatron_patches.adapters.megatron_lm import repairs; repairs.run_on_cpu();"
         "repairs.use_installed_helpers(); from megatron.training import training as t;"
         "t.initialize_megatron = functools.partial(t.initialize_megatron, allow_no_cuda=True);"
         "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
@@ -206,7 +207,7 @@ def test_a_job_without_save_is_refused_what_it_cannot_take_and_trains_on(start):
 @on_checkout
 def test_virtual_stages_are_measured_and_restart_through_the_disk(start):
     job = start("--preflight", *PP2, *SAVING, "--num-layers-per-virtual-pipeline-stage", 1)
-    assert layers(job) == [[0, 2], [1, 3]]
+    assert layers(job) == [[0, 2], [1, 3]] and job.status()["layers"] == [1, 1, 1, 1]
     assert "virtual pipeline stages" in job.command("repartition", "1,3").stderr
     job.must("restart")
     assert all(worker["compute_ms"] > 0 for worker in job.advance(2)["workers"])

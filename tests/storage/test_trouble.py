@@ -11,6 +11,7 @@ import torch
 
 from failslow.control.resume import choose
 from failslow.node.files import HandoverCleaner
+from failslow.protocol.capabilities import Capabilities
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, Manifest
 from failslow.storage.lease import Lease
@@ -31,7 +32,7 @@ def test_a_manifest_that_cannot_be_read_is_not_damaged(disk):
     store = CheckpointStore(disk.path)
     store.hand_fence_to(1)
     publish(store, 1, 5)
-    arguments = (SimpleNamespace(kind="bundled"), Resume(), [], store, None)
+    arguments = (Capabilities(checkpoints="failslow"), store, None)
     with disk.being("unreadable failslow.json"), pytest.raises(OSError) as raised:
         choose(*arguments)
     assert raised.value.errno == errno.EIO

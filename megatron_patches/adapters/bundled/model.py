@@ -21,7 +21,7 @@ from megatron.core.transformer.transformer_config import TransformerConfig
 
 from failslow.config.settings import TrainerSettings
 from failslow.topology.layout import Topology
-from megatron_patches.adapters.megatron_lm.arguments import pipeline_layout
+from megatron_patches.distributed.pipeline_layout import pipeline_layout
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32}
 _VOCABULARY_BLOCK = 128

@@ -23,8 +23,9 @@ from megatron_patches.adapters.bundled import data
 from megatron_patches.adapters.bundled.model import build_model, build_optimizer, build_schedule
 from megatron_patches.adapters.bundled.saves import Saves
 from megatron_patches.distributed.collectives import exchange_device
+from megatron_patches.distributed.topology import layers_held
 from megatron_patches.profiling import gloo_probe
-from megatron_patches.profiling.model_hooks import instrument, layers_held
+from megatron_patches.profiling.model_hooks import instrument
 from megatron_patches.runtime.channel import Channel, StateError, get_channel
 from megatron_patches.runtime.divergence import DivergenceGuard, is_finite, state_is_finite
 from megatron_patches.runtime.session import Session
@@ -44,9 +45,9 @@ class Run:
     def __init__(self, channel: Channel) -> None:
         job, self._launch = channel.assignment.job, channel.assignment.launch
         assert job.trainer
-        self._settings, self._topology = job.trainer, job.topology
+        self._settings, self._topology = job.trainer, self._launch.topology
         self._store = CheckpointStore(job.ckpt_dir)
-        self._replica = job.topology.replica_of(channel.rank)
+        self._replica = self._topology.replica_of(channel.rank)
         on_gpu = job.device == "cuda"
         cache = self._store.private / "data-cache"
         shared = self._launch.shared_checkpoints
@@ -60,7 +61,7 @@ class Run:
         self._session.catch_stop_signals()
 
         self._train_set, self._valid_set = data.build_datasets(self._settings, cache)
-        self._model = build_model(self._settings, job.topology, self._launch.plan.layers, on_gpu)
+        self._model = build_model(self._settings, self._topology, self._launch.plan.layers, on_gpu)
         self._optimizer = build_optimizer(self._settings, self._model)
         self._schedule = build_schedule(self._settings, self._optimizer)
         self._state = TrainingState([self._model], self._optimizer)
@@ -68,12 +69,12 @@ class Run:
         self._state_bytes = self._state.size()
         self._state.restore_scalars(self._state.scalars())
         self._saves = Saves(
-            self._session, self._model, self._optimizer, self._state.saved_size(job.topology.dp)
+            self._session, self._model, self._optimizer, self._state.saved_size(self._topology.dp)
         )
         self._guard = DivergenceGuard(self._session, [self._model], self._optimizer)
         self._step = self._consumed_samples = self._skipped_steps = 0
         self._resume()
-        instrument(self._session, [self._model], self._optimizer)
+        instrument(self._session.stopwatch, self._session.drills, [self._model], self._optimizer)
 
     def run(self) -> NoReturn:
         settings, session = self._settings, self._session

@@ -30,7 +30,7 @@ class Saves:
         """Fill the model and the optimizer, and return the `progress` that was saved."""
         folder, manifest = self._publisher.store.path(step), self._publisher.verify(step)
         # Random state belongs to a rank, so another layout starts from the seed, as in Megatron.
-        with_rng = manifest.layout == self._job.topology
+        with_rng = manifest.layout == self._launch.topology
         loaded = dist_checkpointing.load(self._sharded_state(with_rng, loading=True), str(folder))
         self._model.module.load_state_dict(loaded["model"])
         adam = loaded["optimizer"].get("optimizer", loaded["optimizer"])

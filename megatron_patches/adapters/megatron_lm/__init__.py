@@ -11,6 +11,8 @@ import re
 import sys
 from typing import Any
 
+from megatron_patches.patching.import_hook import after_import
+
 _ASSIGNMENT_VARIABLE = "FAILSLOW_ASSIGNMENT"
 _SLOW_IMPORTS = (
     "megatron.training",
@@ -21,10 +23,8 @@ _SLOW_IMPORTS = (
 _CHOOSES_ITS_MEGATRON = re.compile(rb"\bsys\.path\.(insert|append|extend)\b")
 
 
-def preload(device: str) -> None:
+def preload() -> None:
     """Import what is slow, and hook it. No rank exists yet, and forking stays safe."""
-    if device == "cpu":
-        _own("megatron_patches.emulation.cpu").redirect_cuda()
     with contextlib.suppress(OSError), open(sys.argv[0], "rb") as script:
         if _CHOOSES_ITS_MEGATRON.search(script.read()):
             return
@@ -41,7 +41,7 @@ def preload(device: str) -> None:
 
 def enter_worker() -> None:
     """For a worker that came from a preloading process, before its script runs."""
-    _own("megatron_patches.patching.import_hook").after_import("megatron.training", install)
+    after_import("megatron.training", install)
 
 
 def install() -> None:
@@ -49,15 +49,8 @@ def install() -> None:
     _hooks().enter_worker()
 
 
-def active() -> bool:
-    """Whether these hooks speak for the rank, so that the generic ones must not."""
-    return bool(_hooks.cache_info().currsize) and _hooks().active
-
-
 @functools.cache
 def _hooks() -> Any:
-    return _own("megatron_patches.adapters.megatron_lm.hooks").Hooks()
+    from megatron_patches.adapters.megatron_lm.hooks import Hooks
 
-
-def _own(name: str) -> Any:
-    return importlib.import_module(name)
+    return Hooks()

@@ -14,6 +14,7 @@ from failslow.protocol.worker_messages import Assignment
 from failslow.storage.checkpoints import TRACKER, CheckpointStore
 from failslow.storage.files import patiently
 from megatron_patches.adapters.megatron_lm import remedies
+from megatron_patches.distributed.pipeline_layout import pipeline_layout
 
 # Megatron wants an interval with --save, and this one never comes.
 _NEVER = 10**9
@@ -50,11 +51,6 @@ _OWN_SPLIT = (
 def fits(counts: Sequence[int], parts: int, total: int | None) -> bool:
     """A saved plan may date from other arguments."""
     return len(counts) == parts and sum(counts) == total and min(counts) > 0
-
-
-def pipeline_layout(layers: Sequence[int]) -> str:
-    """Megatron's notation: `Et*3|t*5L` is the embedding and 3 layers, then 5 and the loss."""
-    return "E" + "|".join(f"t*{count}" for count in layers) + "L"
 
 
 def flags_without_hooks(job: Job, given: Sequence[str]) -> list[str]:

@@ -23,6 +23,7 @@ from failslow.protocol.worker_messages import Ready
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.megatron_lm.arguments import Arguments, flags_without_hooks
+from megatron_patches.adapters.pytorch.recorder import Recorder
 from megatron_patches.patching.functions import PatchError, require
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.runtime.channel import get_channel
@@ -77,10 +78,6 @@ class Hooks:
             return
         self._call, self._repairs, self._new_run = release.Call, repairs, run.Run
         self._patch()
-
-    @property
-    def active(self) -> bool:
-        return self._run is not None
 
     def enter_worker(self) -> None:
         entered, self._entered = self._entered, True
@@ -169,6 +166,7 @@ class Hooks:
             self._stand_down("--inprocess-restart restarts it from within")
         elif not self._stood_down:
             self._run = self._new_run(get_channel(), self._arguments)
+            Recorder.superseded = True
         return result
 
     def _stand_down(self, why: str, added: Sequence[str] = ()) -> None:
@@ -181,9 +179,9 @@ class Hooks:
         if job.kind == "megatron":
             # The agent took this job for one that can be asked to stop.
             capabilities = expected_capabilities(job).refined(dict.fromkeys(REFUSABLE, why), False)
-            channel.send(
-                Ready(trainer_info=TrainerInfo(topology=job.topology, capabilities=capabilities))
-            )
+            topology = channel.assignment.launch.topology
+            trainer_info = TrainerInfo(topology=topology, capabilities=capabilities)
+            channel.send(Ready(trainer_info=trainer_info))
             _restore_stop_signals()
         if channel.rank == 0:
             message = (

@@ -26,12 +26,13 @@ from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.balance import Balance
 from megatron_patches.adapters.megatron_lm.release import FLOPS, Call
 from megatron_patches.adapters.megatron_lm.saves import Saves
-from megatron_patches.distributed.topology import megatron_topology
-from megatron_patches.profiling.model_hooks import instrument, layers_held
+from megatron_patches.distributed.collectives import gather
+from megatron_patches.distributed.topology import layers_held, megatron_topology
+from megatron_patches.profiling.model_hooks import instrument
 from megatron_patches.runtime.channel import Channel, StateError
 from megatron_patches.runtime.divergence import DivergenceGuard, is_finite, state_is_finite
 from megatron_patches.runtime.session import Session
-from megatron_patches.state.checkpoints import gather, skip_manager_process
+from megatron_patches.state.checkpoints import skip_manager_process
 from megatron_patches.state.handover import take_over
 from megatron_patches.state.stopping import insist_on_saving, secure_state
 from megatron_patches.state.training_state import TrainingState
@@ -125,7 +126,9 @@ class Run:
             call.arguments["config"].deallocate_pipeline_outputs = False
         self._balance.begin(session.micro_batches)
         if self._loop["optimizer"] is not None:
-            instrument(session, self._loop["model"], self._loop["optimizer"])
+            instrument(
+                session.stopwatch, session.drills, self._loop["model"], self._loop["optimizer"]
+            )
         self._say(events.Remedies(remedies.describe(self._refusals)), bool(self._refusals))
         session.ready(self._trainer_info(), self._held, self._state_bytes)
         if session.stop and self._step < release.setting("train_iters"):

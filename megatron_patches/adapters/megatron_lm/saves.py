@@ -14,9 +14,10 @@ from failslow.topology.split import Plan
 from megatron_patches.adapters.megatron_lm import resharding
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.release import Call, saving_to
+from megatron_patches.distributed.collectives import gather
 from megatron_patches.runtime.session import Session
 from megatron_patches.state import write_errors
-from megatron_patches.state.checkpoints import Publisher, gather
+from megatron_patches.state.checkpoints import Publisher
 
 
 class _Save(NamedTuple):

@@ -33,19 +33,19 @@ def topology() -> Topology | None:
     if not state or not state.model_parallel_is_initialized():
         return None
     groups = state.get_tensor_model_parallel_group(), state.get_pipeline_model_parallel_group()
-    shards, stages = map(dist.get_process_group_ranks, groups)
+    tensor_ranks, stages = map(dist.get_process_group_ranks, groups)
     from megatron_patches.distributed.topology import megatron_topology
 
     found = megatron_topology()
     in_order = list(map(found.stage_of, stages)) == list(range(found.pp))
-    return found if in_order and shards[-1] - shards[0] == found.tp - 1 else None
+    return found if in_order and tensor_ranks[-1] - tensor_ranks[0] == found.tp - 1 else None
 
 
 def _split(chunks: Sequence[Any], stages: int) -> tuple[int, ...]:
     """Every chunk's number of layers, from the model's settings: asking would take a collective."""
     from megatron.core.transformer.transformer_block import get_num_layers_to_build as count
 
-    from megatron_patches.profiling.model_hooks import blocks
+    from megatron_patches.distributed.topology import blocks
 
     own = list(blocks(chunks))
     if len(own) != len(chunks) or "pp_rank" not in inspect.signature(count).parameters:
@@ -98,7 +98,8 @@ class _Hooks:
         base.__init_subclass__ = classmethod(patch_new)
 
     def _schedule_begins(self, _: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        from megatron_patches.profiling.model_hooks import ForwardTimer, layers_held
+        from megatron_patches.distributed.topology import layers_held
+        from megatron_patches.profiling.model_hooks import ForwardTimer
 
         recorder, model = self._recorder, kwargs["model"]
         chunks = model if isinstance(model, list) else [model]

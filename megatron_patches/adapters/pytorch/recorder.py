@@ -42,6 +42,9 @@ def _hook(method: Method) -> Method:
 class Recorder:
     """A step ends at the first optimizer step after a backward pass, unless the script says so."""
 
+    superseded = False
+    """Another adapter speaks for the rank. Set on the class, as a recorder may be made later."""
+
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.automatic = True
@@ -67,8 +70,7 @@ class Recorder:
 
     @property
     def on(self) -> bool:
-        stock = sys.modules.get("megatron_patches.adapters.megatron_lm")
-        return not (self._off or (stock and stock.active()))
+        return not (self._off or self.superseded)
 
     def switch_off(self) -> None:
         self._off = True

@@ -51,7 +51,7 @@ class _SupervisedRun(Run):
 def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[Run]:
     recorder = pytorch.install()
     megatron_layout = megatron_core.topology()
-    topology = megatron_layout or recorder.channel.assignment.job.topology
+    topology = megatron_layout or recorder.channel.assignment.launch.topology
     if topology.world_size > 1 and not dist.is_initialized():
         raise UserError("api.training() needs the process group. Call init_process_group first.")
     if not recorder.automatic:

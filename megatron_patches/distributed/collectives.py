@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import json
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -46,6 +47,21 @@ def gather(value: Any) -> list[Any]:
     values = [None] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values
+
+
+@unrecorded()
+def all_to_all(outgoing: Sequence[Any]) -> list[Any]:
+    """A value goes to each rank and one comes from each, as JSON."""
+    device = exchange_device()
+    texts = [json.dumps(value).encode() for value in outgoing]
+    lengths = [len(text) for text in texts]
+    incoming_lengths = torch.empty(len(texts), dtype=torch.int64, device=device)
+    dist.all_to_all_single(incoming_lengths, torch.tensor(lengths, device=device))
+    incoming = incoming_lengths.tolist()
+    received = torch.empty(sum(incoming), dtype=torch.uint8, device=device)
+    sent = torch.frombuffer(bytearray().join(texts), dtype=torch.uint8).to(device)
+    dist.all_to_all_single(received, sent, incoming, lengths)
+    return [json.loads(text.numpy().tobytes()) for text in received.cpu().split(incoming)]
 
 
 class StepVote:

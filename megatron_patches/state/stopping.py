@@ -29,11 +29,10 @@ def secure_state(
     result is None and training must go on, as the ranks hold the only copy.
     """
     assignment = session.assignment
-    folder = assignment.handover_folder(assignment.launch.generation)
 
     def in_memory() -> bool:
         with session.phase("handover"):
-            return state is not None and hand_over(folder, state, progress, step)
+            return state is not None and hand_over(assignment, state, progress, step)
 
     if finished:
         problem = insist_on_saving(session, save, step)

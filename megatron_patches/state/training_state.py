@@ -1,71 +1,57 @@
-"""A rank's weights and optimizer state, under names that do not depend on the split of layers."""
+"""All that a rank needs to train on: its named shards, and a few values that stay with it."""
 
 import itertools
-import random
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
-from megatron.core import parallel_state, tensor_parallel
 
-from megatron_patches.distributed.topology import blocks
+from megatron_patches.state.names import model_shards
+from megatron_patches.state.rng import capture_rng, restore_rng
+from megatron_patches.state.shards import Shard
 
 _GROUP_SETTINGS = ("max_lr", "min_lr", "betas", "eps")
 
 
-class Piece(NamedTuple):
-    """Elements `start` onwards of a flattened tensor. The distributed optimizer holds parts."""
-
-    name: str
-    start: int
-    tensor: torch.Tensor
-
-
 class TrainingState:
     def __init__(self, chunks: Sequence[torch.nn.Module], optimizer: Any) -> None:
-        (self._model,) = chunks
-        while hasattr(self._model, "module"):
-            self._model = self._model.module
-        paths = {module: path for path, module in self._model.named_modules()}
-        self._layer_names = {
-            f"{paths[layer]}.": f"{paths[block]}.layers.{layer.layer_number}."
-            for block in blocks(chunks)
-            for layer in block.layers
-        }
-        chained = getattr(optimizer, "chained_optimizers", [optimizer])
-        self._optimizers = [o for o in chained if getattr(o, "optimizer", None) is not None]
+        self._chunks, self._optimizers = chunks, list(_unchained(optimizer))
 
-    def pieces(self) -> list[Piece]:
-        """The live tensors. Optimizer state that no step has made yet is made now, as zeros."""
-        pieces = [
-            Piece(self._name(name), 0, tensor)
-            for name, tensor in self._model.state_dict().items()
-            if isinstance(tensor, torch.Tensor) and not name.endswith("_extra_state")
-        ]
-        names = {parameter: name for name, parameter in self._model.named_parameters()}
+    def shards(self) -> list[Shard]:
+        """The live tensors. State that Megatron can make before a step is made now, as zeros.
+
+        Raises ValueError for state that can have no name.
+        """
+        shards = model_shards(self._chunks)
+        weights = {shard.tensor: shard for shard in shards}
         for optimizer in self._optimizers:
             if optimizer.init_state_fn:
                 optimizer.init_state_fn(optimizer.optimizer, optimizer.config)
-            for parameter, master, start in _master_parameters(optimizer):
-                name = self._name(names[parameter])
-                if master.dtype != parameter.dtype:
-                    pieces.append(Piece(f"{name}/master", start, master.detach()))
-                state = optimizer.optimizer.state[master]
-                pieces += [Piece(f"{name}/{k}", start, v) for k, v in state.items() if k != "step"]
-        return pieces
+            shards += _optimizer_shards(optimizer, weights)
+        return shards
 
     def size(self) -> int:
-        return sum(piece.tensor.nbytes for piece in self.pieces())
+        return sum(shard.tensor.nbytes for shard in self.shards())
 
-    def saved_size(self, replicas: int) -> int:
+    def saved_size(self) -> int:
         """This rank's share of a checkpoint, which holds what replicas have in common once."""
-        sharded = any(hasattr(each, "model_param_group_index_map") for each in self._optimizers)
-        # Only the optimizer's pieces have a part of their name after the parameter's.
-        return sum(
-            piece.tensor.nbytes // (1 if sharded and piece.name.count("/") > 1 else replicas)
-            for piece in self.pieces()
-        )
+        return sum(shard.tensor.nbytes // shard.copies for shard in self.shards())
+
+    def has_optimizer_state(self) -> bool:
+        return any(any(optimizer.optimizer.state.values()) for optimizer in self._optimizers)
+
+    def make_optimizer_state(self) -> None:
+        """For optimizers that make theirs only in a step. It may spoil the weights."""
+        for optimizer in self._optimizers:
+            inner = optimizer.optimizer
+            if optimizer.init_state_fn or any(inner.state.values()):
+                continue
+            masters = [master for group in inner.param_groups for master in group["params"]]
+            for master in masters:
+                master.grad = torch.zeros_like(master)
+            inner.step()
+            for master in masters:
+                master.grad = None
 
     def scalars(self) -> dict[str, Any]:
         """The rest of the state, which stays with the rank whichever layers it gets."""
@@ -96,27 +82,48 @@ class TrainingState:
             if len(settings) == len(inner.param_groups):
                 for group, values in zip(inner.param_groups, settings, strict=True):
                     group.update(values)
-            # PyTorch counts steps with each parameter; Apex and Transformer Engine, in the group.
-            if type(inner).__module__.startswith("torch."):
-                for state in inner.state.values():
-                    state["step"] = torch.tensor(float(step))
-            else:
-                for group in inner.param_groups:
-                    group["step"] = step
+            _set_step(inner, step)
             if scale:
                 optimizer.grad_scaler.load_state_dict(scale)
         restore_rng(scalars["rng"])
 
-    def _name(self, local_name: str) -> str:
-        prefix = next((path for path in self._layer_names if local_name.startswith(path)), "")
-        name = self._layer_names.get(prefix, "") + local_name.removeprefix(prefix)
-        return f"{parallel_state.get_tensor_model_parallel_rank()}/{name}"
+
+def _unchained(optimizer: Any) -> Iterator[Any]:
+    """Megatron's optimizers that each wrap one of PyTorch's."""
+    if hasattr(optimizer, "chained_optimizers"):
+        for part in optimizer.chained_optimizers:
+            yield from _unchained(part)
+    elif getattr(optimizer, "optimizer", None) is not None:
+        yield optimizer
+
+
+def _is_distributed(optimizer: Any) -> bool:
+    return hasattr(optimizer, "model_param_group_index_map")
+
+
+def _optimizer_shards(optimizer: Any, weights: dict[torch.Tensor, Shard]) -> Iterator[Shard]:
+    """Each is named after its weight, and then `/master` or `/` and its key in the state."""
+    distributed = _is_distributed(optimizer)
+    for parameter, master, start in _master_parameters(optimizer):
+        name, _, _, copies = weights[parameter]
+        if distributed:
+            copies = optimizer.ddp_config.num_distributed_optimizer_instances
+        if master.dtype != parameter.dtype:
+            yield Shard(f"{name}/master", start, master, copies)
+        for key, value in optimizer.optimizer.state.get(master, {}).items():
+            if key == "step" or value is None:
+                continue
+            if not isinstance(value, torch.Tensor):
+                raise ValueError(f"{name}/{key} is not a tensor")
+            if distributed and value.shape != master.shape:
+                raise ValueError(f"{name}/{key} is not divided as its weight is")
+            yield Shard(f"{name}/{key}", start, value, copies)
 
 
 def _master_parameters(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor, int]]:
     """Each model parameter, the tensor that the optimizer steps for it, and where that starts."""
     groups = optimizer.optimizer.param_groups
-    if hasattr(optimizer, "model_param_group_index_map"):
+    if _is_distributed(optimizer):
         for parameter, (group, index) in optimizer.model_param_group_index_map.items():
             start = optimizer._get_model_param_range_map(parameter)["param"].start
             yield parameter, groups[group]["params"][index], start
@@ -135,32 +142,14 @@ def _master_parameters(optimizer: Any) -> Iterator[tuple[torch.Tensor, torch.Ten
             yield originals.get(master, master), master, 0
 
 
-def capture_rng() -> dict[str, Any]:
-    """Only tensors and plain values, so that it loads without unpickling any class."""
-    name, keys, *rest = np.random.get_state()
-    tracked = tensor_parallel.get_cuda_rng_tracker().get_states()
-    return {
-        "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(),
-        "tracked": {
-            name: state.get_state() if isinstance(state, torch.Generator) else state
-            for name, state in tracked.items()
-        },
-    }
-
-
-def restore_rng(state: dict[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    torch.cuda.set_rng_state(state["cuda"])
-    tracker = tensor_parallel.get_cuda_rng_tracker()
-    tracked = tracker.get_states()
-    for name, saved in state["tracked"].items():
-        if isinstance(tracked.get(name), torch.Generator):
-            tracked[name].set_state(saved)
-        else:
-            tracked[name] = saved
-    tracker.set_states(tracked)
+def _set_step(inner: torch.optim.Optimizer, step: int) -> None:
+    """PyTorch counts steps with each parameter; Apex and Transformer Engine, in the group."""
+    # The state that Megatron makes for Adam has no count yet.
+    is_adam = isinstance(inner, torch.optim.Adam | torch.optim.AdamW)
+    for state in inner.state.values():
+        if is_adam or "step" in state:
+            plain = isinstance(state.get("step"), int)
+            state["step"] = step if plain else torch.tensor(float(step))
+    if not type(inner).__module__.startswith("torch."):
+        for group in inner.param_groups:
+            group["step"] = step

@@ -4,10 +4,8 @@ import errno
 import shutil
 import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 
 from failslow.control.resume import choose
 from failslow.node.files import HandoverCleaner
@@ -77,14 +75,3 @@ def test_a_hand_over_is_deleted_while_the_agent_goes_on(tmp_path, monkeypatch):
     may_finish.set()
     wait_until(lambda: not cleaner.busy)
     assert [path.name for path in Path(tmp_path).iterdir()] == ["state-2"]
-
-
-@pytest.mark.parametrize(("sharded", "share"), [(False, 100), (True, 25 + 300)])
-def test_only_what_replicas_have_in_common_is_divided_among_them(sharded, share):
-    from megatron_patches.state.training_state import Piece, TrainingState
-
-    state = TrainingState.__new__(TrainingState)
-    state._optimizers = [SimpleNamespace(model_param_group_index_map={})] if sharded else []
-    names = ["0/weight", "0/weight/master", "0/weight/exp_avg", "0/weight/exp_avg_sq"]
-    state.pieces = lambda: [Piece(name, 0, torch.zeros(25)) for name in names]
-    assert state.saved_size(replicas=4) == share

@@ -68,9 +68,7 @@ class Run:
         # As if after no steps, so that the optimizer's state is whole from the start.
         self._state_bytes = self._state.size()
         self._state.restore_scalars(self._state.scalars())
-        self._saves = Saves(
-            self._session, self._model, self._optimizer, self._state.saved_size(self._topology.dp)
-        )
+        self._saves = Saves(self._session, self._model, self._optimizer, self._state.saved_size())
         self._guard = DivergenceGuard(self._session, [self._model], self._optimizer)
         self._step = self._consumed_samples = self._skipped_steps = 0
         self._resume()
@@ -136,8 +134,7 @@ class Run:
     def _resume(self) -> None:
         resume = self._launch.resume
         if resume.source == "memory":
-            folder = self._session.assignment.handover_folder(resume.generation)
-            progress = take_over(folder, self._state)
+            progress = take_over(self._session.assignment, self._state)
         elif resume.source == "disk":
             progress = self._saves.load(resume.step)
             if not state_is_finite([self._model], self._optimizer):

@@ -11,7 +11,7 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from failslow.topology.split import Plan
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.checkpoints import Publisher, skip_manager_process
-from megatron_patches.state.training_state import capture_rng, restore_rng
+from megatron_patches.state.rng import capture_rng, restore_rng
 
 
 class Saves:

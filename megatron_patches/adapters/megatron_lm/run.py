@@ -86,14 +86,13 @@ class Run:
         if optimizer is not None and "handover" not in self._refusals:
             self._take_stock(model, optimizer)
         if self._saves and self._state:
-            self._saves.state_bytes = self._state.saved_size(self._topology.dp * self._topology.cp)
+            self._saves.state_bytes = self._state.saved_size()
         self._guard = DivergenceGuard(self._session, model, optimizer)
         if self._arguments.resumes_after is not None and not state_is_finite(model, optimizer):
             raise StateError("its weights or their moments are not finite")
         if self._resume.source == "memory":
             assert self._state
-            folder = self._session.assignment.handover_folder(self._resume.generation)
-            progress = take_over(folder, self._state)
+            progress = take_over(self._session.assignment, self._state)
             release.restore_counters(progress["counters"])
             scheduler.load_state_dict(progress["schedule"])
         counters = release.counters()
@@ -319,8 +318,8 @@ class Run:
         state, problem = TrainingState(model, optimizer), ""
         try:
             self._state_bytes = state.size()
-        except (AttributeError, KeyError, TypeError) as error:
-            problem = f"its optimizer's state has an unknown form ({error!r})"
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            problem = f"its state has an unknown form ({error!r})"
         # Measuring made the optimizer's state, which needs its count of steps.
         state.restore_scalars(state.scalars())
         if problem := max(gather(problem)):

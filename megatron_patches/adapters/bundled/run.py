@@ -1,19 +1,16 @@
-"""The training loop."""
+"""One generation of the bundled trainer."""
 
 import datetime
-import functools
 import math
 import os
 import random
 import time
-from collections.abc import Iterator, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.pipeline_parallel import get_forward_backward_func
 
 from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
@@ -21,8 +18,8 @@ from failslow.storage.checkpoints import CheckpointStore
 from failslow.topology.split import even_split
 from megatron_patches.adapters.bundled import data
 from megatron_patches.adapters.bundled.model import build_model, build_optimizer, build_schedule
+from megatron_patches.adapters.bundled.passes import mean_loss, run_batch
 from megatron_patches.adapters.bundled.saves import Saves
-from megatron_patches.distributed.collectives import exchange_device
 from megatron_patches.distributed.topology import layers_held
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.profiling.model_hooks import instrument
@@ -47,7 +44,6 @@ class Run:
         assert job.trainer
         self._settings, self._topology = job.trainer, self._launch.topology
         self._store = CheckpointStore(job.ckpt_dir)
-        self._replica = self._topology.replica_of(channel.rank)
         on_gpu = job.device == "cuda"
         cache = self._store.private / "data-cache"
         shared = self._launch.shared_checkpoints
@@ -154,14 +150,14 @@ class Run:
         self._model.zero_grad_buffer()
         self._optimizer.zero_grad()
         shares = self._session.micro_batches
-        totals = self._run_batch(self._train_set, self._consumed_samples, shares)
+        totals = run_batch(settings, self._model, self._train_set, self._consumed_samples, shares)
         updated, gradient_norm, _ = self._optimizer.step()
         if updated:
             self._schedule.step(settings.global_batch_size)
         self._skipped_steps += not updated
         self._step += 1
         self._consumed_samples += settings.global_batch_size
-        loss = self._mean_loss(totals)
+        loss = mean_loss(totals)
         if loss is not None and dist.get_rank() == self._topology.world_size - 1:
             self._log_step(loss, gradient_norm, time.monotonic() - began)
         loss = self._guard.check_step(
@@ -179,9 +175,11 @@ class Run:
         self._model.eval()
         with torch.no_grad():
             for batch in range(settings.eval_iters):
-                totals += self._run_batch(self._valid_set, first + batch * size, shares)
+                totals += run_batch(
+                    settings, self._model, self._valid_set, first + batch * size, shares
+                )
         self._model.train()
-        loss = self._mean_loss(totals)
+        loss = mean_loss(totals)
         if loss is not None and dist.get_rank() == self._topology.world_size - 1:
             print(
                 f" validation loss at iteration {self._step} | lm loss value: {loss:.6E} |"
@@ -190,31 +188,6 @@ class Run:
             )
             message = f"Validation loss at step {self._step}: {loss:.4f}"
             self._session.notice(events.Validation(message, step=self._step, loss=loss))
-
-    def _run_batch(self, dataset: Any, first: int, shares: Sequence[int]) -> list[torch.Tensor]:
-        """Run this replica's share of a global batch. The last stage gets (loss, tokens) sums."""
-        size, own = self._settings.micro_batch_size, shares[self._replica]
-        first += size * sum(shares[: self._replica])
-        # Megatron averages over a replica's micro-batches and then over replicas. This weight
-        # turns that into the mean over all micro-batches, however they are shared out.
-        weight = own * len(shares) / sum(shares)
-        return get_forward_backward_func()(
-            forward_step_func=functools.partial(_forward, weight=weight),
-            data_iterator=data.micro_batches(dataset, first, self._settings, exchange_device()),
-            model=[self._model],
-            num_microbatches=own,
-            seq_length=self._settings.seq_length,
-            micro_batch_size=size,
-            forward_only=not self._model.training,
-        )
-
-    def _mean_loss(self, totals: list[torch.Tensor]) -> float | None:
-        if not totals:
-            return None
-        total = torch.stack(totals).double().sum(dim=0)
-        if self._topology.dp > 1:
-            dist.all_reduce(total, group=parallel_state.get_data_parallel_group())
-        return (total[0] / total[1]).item()
 
     def _log_step(self, loss: float, gradient_norm: float | None, seconds: float) -> None:
         now = datetime.datetime.now().isoformat(" ", "microseconds")
@@ -230,15 +203,3 @@ class Run:
             f" number of skipped iterations: {self._skipped_steps:3d} |",
             flush=True,
         )
-
-
-def _forward(batches: Iterator[data.Batch], model: Any, weight: float) -> tuple[torch.Tensor, Any]:
-    is_end = parallel_state.is_pipeline_first_stage() or parallel_state.is_pipeline_last_stage()
-    batch = next(batches) if is_end else {}
-
-    def weighted_loss(losses: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        total, tokens = (losses.float() * batch["loss_mask"]).sum(), batch["loss_mask"].sum()
-        return total * weight, tokens.to(torch.int), torch.stack([total.detach(), tokens])
-
-    output = model(batch.get("tokens"), batch.get("position_ids"), None, labels=batch.get("labels"))
-    return output, weighted_loss

@@ -4,11 +4,8 @@ import contextlib
 import functools
 import gc
 import os
-import traceback
-from collections.abc import Callable
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from megatron.core.num_microbatches_calculator import get_current_global_batch_size
 from megatron.core.rerun_state_machine import get_rerun_state_machine
@@ -21,16 +18,16 @@ from failslow.protocol.orders import Stop
 from failslow.protocol.reports import Stopped
 from failslow.protocol.worker_messages import Ready
 from failslow.topology.split import Plan
-from megatron_patches.adapters.megatron_lm import loader_signals, release, remedies
+from megatron_patches.adapters.megatron_lm import loader_signals, release, remedies, survey
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.balance import Balance
 from megatron_patches.adapters.megatron_lm.release import FLOPS, Call
+from megatron_patches.adapters.megatron_lm.results import Results
 from megatron_patches.adapters.megatron_lm.saves import Saves
-from megatron_patches.distributed.collectives import gather
 from megatron_patches.distributed.topology import layers_held, megatron_topology
 from megatron_patches.profiling.model_hooks import instrument
 from megatron_patches.runtime.channel import Channel, StateError
-from megatron_patches.runtime.divergence import DivergenceGuard, is_finite, state_is_finite
+from megatron_patches.runtime.divergence import DivergenceGuard, state_is_finite
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.checkpoints import skip_manager_process
 from megatron_patches.state.handover import take_over
@@ -45,8 +42,6 @@ _LOOP_STATE = (
     "train_data_iterator",
     "callback_manager",
 )
-# With these, Megatron exits after it has met a result that is not finite and run the step again.
-_RERUN_VERDICTS = {16: "it came again on the same GPU", 17: "it did not come again"}
 
 
 class Run:
@@ -65,9 +60,7 @@ class Run:
         self._flops = 0.0
         self._megatron_exits = False
         self._guard: DivergenceGuard | None = None
-        self._rejected = False
-        """Megatron has refused the coming step's result, and saves the state from before it."""
-        self._own_losses: list[dict[str, Any]] = []
+        self._results = Results(self._session)
         self._loop: dict[str, Any] = {}
         if arguments.describe():
             self._say(events.MegatronArguments(f"Megatron's arguments. {arguments.describe()}"))
@@ -82,9 +75,10 @@ class Run:
 
     def setup_model_and_optimizer(self, call: Call) -> Any:
         model, optimizer, scheduler = built = call.proceed()
-        self._survey(model)
+        self._held = layers_held(model)
+        self._split = survey.find_split(model, self._topology, self._arguments)
         if optimizer is not None and "handover" not in self._refusals:
-            self._take_stock(model, optimizer)
+            self._state, self._state_bytes = survey.find_state(model, optimizer, self._refusals)
         if self._saves and self._state:
             self._saves.state_bytes = self._state.saved_size()
         self._guard = DivergenceGuard(self._session, model, optimizer)
@@ -141,31 +135,24 @@ class Run:
         except SystemExit as ending:
             if not ending.code and self._megatron_exits:
                 self._report_end("Megatron's own settings ended the job")
-            elif self._rejected and isinstance(ending.code, int) and ending.code in _RERUN_VERDICTS:
-                self._report_rejection(ending.code)
+            else:
+                self._results.check_exit(ending.code, self._step + 1)
             raise
 
     def train_step(self, call: Call) -> Any:
         session, arguments = self._session, call.arguments
         self._balance.follow(session.micro_batches)
         schedule = self._balance.schedule(arguments["forward_backward_func"])
-        arguments["forward_backward_func"] = functools.partial(self._run_schedule, schedule)
-        step = arguments["iteration"] + 1
-        try:
-            losses, skipped, _, should_exit, _, gradient_norm, *_ = result = call.proceed()
-        except RuntimeError as error:
-            # With --rerun-mode disabled, this is how Megatron refuses a result.
-            if "Unexpected result" in str(error):
-                traceback.print_exc()
-                session.diverged(step, "the loss or a gradient is not finite", True)
-            raise
+        step, result = arguments["iteration"] + 1, self._results.run_step(call, schedule)
+        losses, skipped, _, should_exit, _, gradient_norm, *_ = result
         if should_exit:
-            self._rejected = True
             return result
         assert self._guard
         loss = losses.get("lm loss", next(iter(losses.values()), None))
         loss = None if loss is None else float(loss)
-        loss = self._guard.check_step(step, loss, gradient_norm, skipped, self._own_loss_is_bad)
+        loss = self._guard.check_step(
+            step, loss, gradient_norm, skipped, self._results.own_loss_is_bad
+        )
         if self._balance.judge_first_step():
             self._say(events.Remedies(remedies.describe(self._refusals)), warning=True)
             ready = Ready(
@@ -187,7 +174,7 @@ class Run:
             if self._guard:
                 self._guard.check_state(call.arguments["iteration"])
             if self._saves and not elsewhere:
-                return self._saves.save(call, prunes=not self._rejected)
+                return self._saves.save(call, prunes=not self._results.rejected)
             if self._saves:
                 self._saves.wait()
             return call.proceed()
@@ -214,22 +201,6 @@ class Run:
     def finish(self) -> None:
         """`pretrain` has returned. The script may have more to do, and exits by itself."""
         self._report_end("")
-
-    def _run_schedule(self, schedule: Callable[..., Any], **arguments: Any) -> Any:
-        self._own_losses = schedule(**arguments)
-        return self._own_losses
-
-    def _own_loss_is_bad(self) -> bool:
-        values = (value for losses in self._own_losses for value in losses.values())
-        return not all(is_finite(torch.as_tensor(value)) for value in values)
-
-    def _report_rejection(self, code: int) -> None:
-        reason = (
-            f"the loss or a gradient is not finite, and when Megatron ran the step again, "
-            f"{_RERUN_VERDICTS[code]} (its exit code {code})"
-        )
-        local = bool(getattr(get_rerun_state_machine(), "rerun_requested", False))
-        self._session.diverged(self._step + 1, reason, local)
 
     def _report_end(self, own_reason: str) -> None:
         problem = None
@@ -291,42 +262,6 @@ class Run:
             return self._refusals["save"]
         self._saves.for_stop = False
         return self._saves.problem
-
-    def _survey(self, model: list[Any]) -> None:
-        """Learn the split from the layers that the script has really built."""
-        self._held = layers_held(model)
-        topology, held = self._topology, gather([layers_held([chunk]) for chunk in model])
-        stages = [held[topology.rank_at(stage, 0)] for stage in range(topology.pp)]
-        chunks = [layers for turn in zip(*stages, strict=False) for layers in turn]
-        if [layer for chunk in chunks for layer in chunk] != list(
-            range(self._args.num_layers or 0)
-        ):
-            why = "its stages do not hold one stack of Megatron's transformer layers in order"
-            remedies.refuse(self._refusals, ["repartition"], why)
-            if self._topology.pp > 1:
-                remedies.refuse(self._refusals, ["handover"], why)
-            remedies.conclude(self._refusals)
-        elif all(chunks):
-            self._split = tuple(map(len, chunks))
-        if self._arguments.layers not in ((), self._split):
-            raise RuntimeError(
-                f"The script built layers {list(self._split)} when asked for "
-                f"{list(self._arguments.layers)}: it ignores --pipeline-model-parallel-layout"
-            )
-
-    def _take_stock(self, model: list[Any], optimizer: Any) -> None:
-        state, problem = TrainingState(model, optimizer), ""
-        try:
-            self._state_bytes = state.size()
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
-            problem = f"its state has an unknown form ({error!r})"
-        # Measuring made the optimizer's state, which needs its count of steps.
-        state.restore_scalars(state.scalars())
-        if problem := max(gather(problem)):
-            remedies.refuse(self._refusals, ["handover"], problem)
-            remedies.conclude(self._refusals)
-        else:
-            self._state = state
 
     def _plan(self) -> Plan:
         return Plan(self._split, self._balance.shares)

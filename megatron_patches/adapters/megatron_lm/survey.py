@@ -1,0 +1,54 @@
+"""Look at what a script has really built, and refuse the remedies that it rules out.
+
+Every rank makes the same calls.
+"""
+
+from typing import Any
+
+from failslow.topology.layout import Topology
+from megatron_patches.adapters.megatron_lm import remedies
+from megatron_patches.adapters.megatron_lm.arguments import Arguments
+from megatron_patches.distributed.collectives import gather
+from megatron_patches.distributed.topology import layers_held
+from megatron_patches.state.training_state import TrainingState
+
+
+def find_split(model: list[Any], topology: Topology, arguments: Arguments) -> tuple[int, ...]:
+    """The number of layers in each model chunk. Empty where that does not describe the model."""
+    held, refusals = gather([layers_held([chunk]) for chunk in model]), arguments.refusals
+    stages = [held[topology.rank_at(stage, 0)] for stage in range(topology.pp)]
+    chunks = [layers for turn in zip(*stages, strict=False) for layers in turn]
+    in_order = list(range(arguments.args.num_layers or 0))
+    split: tuple[int, ...] = ()
+    if [layer for chunk in chunks for layer in chunk] != in_order:
+        why = "its stages do not hold one stack of Megatron's transformer layers in order"
+        remedies.refuse(refusals, ["repartition"], why)
+        if topology.pp > 1:
+            remedies.refuse(refusals, ["handover"], why)
+        remedies.conclude(refusals)
+    elif all(chunks):
+        split = tuple(map(len, chunks))
+    if arguments.layers not in ((), split):
+        raise RuntimeError(
+            f"The script built layers {list(split)} when asked for "
+            f"{list(arguments.layers)}: it ignores --pipeline-model-parallel-layout"
+        )
+    return split
+
+
+def find_state(
+    model: list[Any], optimizer: Any, refusals: remedies.Refusals
+) -> tuple[TrainingState | None, int]:
+    """The state, if all of it has names on all ranks, and this rank's bytes of it."""
+    state, size, problem = TrainingState(model, optimizer), 0, ""
+    try:
+        size = state.size()
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        problem = f"its state has an unknown form ({error!r})"
+    # Measuring made the optimizer's state, which needs its count of steps.
+    state.restore_scalars(state.scalars())
+    if problem := max(gather(problem)):
+        remedies.refuse(refusals, ["handover"], problem)
+        remedies.conclude(refusals)
+        return None, size
+    return state, size

@@ -5,7 +5,7 @@ from megatron.training import pretrain
 pretrain()
 """
 PRETRAIN = """
-import sys
+import signal, sys
 import torch
 
 def pretrain():
@@ -15,6 +15,7 @@ def pretrain():
         weight.square().sum().backward()
         optimizer.step()
     print("hooked" if hasattr(pretrain, "__wrapped__") else "untouched", *sys.argv[1:])
+    print("SIGTERM ends it:", signal.getsignal(signal.SIGTERM) == signal.SIG_DFL)
 """
 
 
@@ -32,5 +33,6 @@ def test_it_gets_plain_supervision_and_a_notice(supervisor, tmp_path):
     (notice,) = job.events("megatron_not_hooked")
     assert "no remedies" in notice["message"]
     assert f"untouched --load=x --save {tmp_path}/saved --save-interval" in job.output()
+    assert "SIGTERM ends it: True" in job.output()
     assert "Added: --save" in notice["message"]
     assert [step["step"] for step in job.steps()] == [1, 2, 3]

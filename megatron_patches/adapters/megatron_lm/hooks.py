@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import shlex
 import signal
 import sys
@@ -20,7 +19,7 @@ from failslow.protocol.actions import REFUSABLE
 from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.reports import Notice
 from failslow.protocol.worker_messages import Ready
-from failslow.system.signals import WORKER_STOP_SIGNALS
+from failslow.system import signals
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.megatron_lm.arguments import Arguments, flags_without_hooks
 from megatron_patches.adapters.pytorch.recorder import Recorder
@@ -195,8 +194,6 @@ class Hooks:
 
 def _restore_stop_signals() -> None:
     """A preloading process makes them do nothing. A handler of the script's own stays."""
-    for number in WORKER_STOP_SIGNALS:
-        handler = signal.getsignal(number)
-        source = getattr(getattr(handler, "__code__", None), "co_filename", "")
-        if source.endswith(os.path.join("megatron_patches", "entry", "standby.py")):
+    for number in signals.WORKER_STOP_SIGNALS:
+        if getattr(signal.getsignal(number), "__module__", None) == signals.__name__:
             signal.signal(number, signal.SIG_DFL)

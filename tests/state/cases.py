@@ -20,7 +20,7 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "two chunks": Case(before=(1, 1, 1, 2), after=(2, 1, 1, 1), tp=2, etp=2),
+    "two chunks": Case(before=(2, 1, 1, 1), after=(1, 2, 1, 1), tp=2, etp=2),
     "experts": Case(experts=4, ep=2),
     "experts split by tensor only": Case(experts=2, etp=2),
     "experts whole where the rest is split": Case(experts=2, tp=2),

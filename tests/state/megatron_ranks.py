@@ -22,6 +22,7 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_config import TransformerConfig
 
+from megatron_patches.adapters.pytorch.megatron_core import split_of
 from megatron_patches.distributed.collectives import gather
 from megatron_patches.distributed.pipeline_layout import pipeline_layout
 from megatron_patches.distributed.topology import layers_held
@@ -161,6 +162,7 @@ def check(rank, case, folder):
     return {
         "differing": [str(key) for key in expected if found[key] != expected[key]],
         "parameters": sum(size for key, size in sizes.items() if isinstance(key, tuple)),
+        "split": split_of(chunks, 2),
         "saved_bytes": sum(gather(state.saved_size())),
     }
 

@@ -41,7 +41,7 @@ def topology() -> Topology | None:
     return found if in_order and tensor_ranks[-1] - tensor_ranks[0] == found.tp - 1 else None
 
 
-def _split(chunks: Sequence[Any], stages: int) -> tuple[int, ...]:
+def split_of(chunks: Sequence[Any], stages: int) -> tuple[int, ...]:
     """Every chunk's number of layers, from the model's settings: asking would take a collective."""
     from megatron.core.transformer.transformer_block import get_num_layers_to_build as count
 
@@ -119,7 +119,7 @@ class _Hooks:
                 expected = expected_capabilities(recorder.channel.assignment.job)
                 trainer_info = TrainerInfo(
                     topology=found,
-                    plan=Plan(_split(chunks, found.pp)),
+                    plan=Plan(split_of(chunks, found.pp)),
                     capabilities=expected.refined(refusals, False),
                 )
                 recorder.channel.send(Ready(trainer_info=trainer_info, layers=layers_held(chunks)))

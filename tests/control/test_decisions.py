@@ -8,11 +8,13 @@ from failslow.config.settings import Settings
 from failslow.control.deadlines import UNSEEN_SECONDS, Deadlines
 from failslow.control.membership import NodeMembership
 from failslow.control.preparation import check, memory_shortage
+from failslow.control.recovery import after_divergence
+from failslow.control.state import ControllerState, Divergence
 from failslow.control.steps import StepJoiner
 from failslow.errors import Refusal
 from failslow.measure.step import rank_rows
-from failslow.protocol.capabilities import Capabilities, TrainerInfo
-from failslow.protocol.orders import Directives
+from failslow.protocol.capabilities import Capabilities, TrainerInfo, expected_trainer
+from failslow.protocol.orders import Directives, Order
 from failslow.protocol.reports import NodeStatus, StepSummary, Workers
 from failslow.protocol.requests import Request
 from failslow.system.host import cgroup_room, limiting_cgroups
@@ -142,6 +144,16 @@ def test_a_parent_cgroups_limit_counts_and_its_cache_does_not(tmp_path):
         (tmp_path / "job" / f"memory.{name}").write_text(text)
     (limiting,) = limiting_cgroups(tmp_path, "0::/job/step\n")
     assert cgroup_room(*limiting) == 400
+
+
+def test_a_divergence_that_comes_later_each_time_is_not_rolled_back_for_ever():
+    job = resolve({"max_restarts": 2}, {}, None, (), lambda _: 0)
+    expected = expected_trainer(job)
+    state = ControllerState(order=Order(), plan=expected.plan, expected=expected, saved_step=50)
+    found = Divergence(step=60, ranks=(0,), reason="NaN")
+    for rollbacks, diverged in (([50], False), ([50, 50], True), ([40, 40], False)):
+        state.rollbacks = rollbacks
+        assert after_divergence(job, state, found).diverged == diverged
 
 
 def test_a_remedy_that_the_trainer_cannot_take_is_refused_with_its_reason():

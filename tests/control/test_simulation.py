@@ -120,3 +120,54 @@ def test_a_hand_over_is_saved_before_the_job_gives_up():
         assert order.exit_code == 1 and "diverged" in order.exit_reason
         saved_from_memory += last.source == "memory" and world.disk.newest_good() == last.step > 0
     assert saved_from_memory
+
+
+def test_micro_batches_that_run_out_of_memory_are_refused():
+    for world in prompt((9, "rebalance_too_far")):
+        ((refusal,),) = world.answers.values()
+        assert "old micro-batches stay" in refusal
+        assert world.controller.state.plan.micro_batches == (4, 4)
+
+
+def test_a_start_from_scratch_has_the_first_split_and_then_moves_the_layers_again():
+    again = 0
+    for second in range(11, 19):
+        for world in prompt((3, "repartition"), (second, "kill_worker")):
+            first, moved, *later = told(world, events.GenerationStarted)
+            if later and later[0].source == "nothing":
+                assert [each.plan for each in later] == [first.plan, moved.plan]
+                again += 1
+    assert again
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before():
+    fell_back = 0
+    for second in range(12, 18):
+        for world in prompt((second, "rot_checkpoint"), (second, "kill_worker")):
+            if told(world, events.CheckpointDamaged):
+                assert told(world, events.GenerationStarted)[-1].step == 4
+                fell_back += 1
+    assert fell_back
+
+
+def test_a_lost_node_is_waited_for_and_the_job_finishes():
+    for world in prompt((11, "lose_node")):
+        assert told(world, events.WorkerFailed)
+        assert told(world, events.GenerationStarted)[-1].source == "disk"
+
+
+def test_a_drained_node_gives_way_to_a_spare_or_else_the_job_is_requeued():
+    outcomes = {
+        (world.controller.state.order.exit_code, len(told(world, events.NodeReplaced)))
+        for world in prompt((7, "drain"))
+    }
+    assert outcomes == {(0, 1), (75, 0)}
+
+
+def test_a_read_only_folder_is_warned_of_and_costs_no_step():
+    for seed in range(8):
+        world = World(seed, ())
+        world.disk.trouble = "read-only"
+        world.at(30, world.mend_disk)
+        assert told(world.run(), events.CheckpointFailed) and told(world, events.StorageRestored)
+        assert len(told(world, events.GenerationStarted)) == 1

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 
 from failslow.measure.step import HardwareTest
+from megatron_patches.distributed import collectives
 from megatron_patches.profiling import hardware_test
-from megatron_patches.runtime import step_vote
 
 GIB = 1 << 30
 RANKS = 3
@@ -67,7 +67,7 @@ class Gpu:
         slow = {dist.get_rank(), peer} == self.faults.get("slow_link")
         self.now += LAUNCH_SECONDS + len(tensor) / 370e9 * (3 if slow else 1)
         if len(tensor) == 1:
-            step_vote.transfer(operation, tensor.value, peer)
+            collectives.transfer(operation, tensor.value, peer)
 
     def install(self):
         cuda = types.SimpleNamespace(

@@ -10,6 +10,7 @@ import pytest
 from tests.chaos import ISOLATE
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 def test_a_job_ends_with_the_undisturbed_loss_after_its_processes_and_its_network_fail():
     if not shutil.which("ip") or subprocess.run([*ISOLATE, "true"], capture_output=True).returncode:

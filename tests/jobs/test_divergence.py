@@ -13,6 +13,7 @@ def saved(job):
     return sorted(int(path.name[5:]) for path in job.logdir.glob("checkpoints/iter_???????"))
 
 
+@pytest.mark.slow
 def test_a_passing_fault_is_made_again_and_one_that_recurs_ends_the_job(
     supervisor, reference, faults
 ):

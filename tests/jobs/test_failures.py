@@ -58,6 +58,7 @@ def test_a_job_outlives_its_workers_its_redis_and_its_controller(supervisor, ref
     reference.check(PP2, job.losses())
 
 
+@pytest.mark.slow
 def test_micro_batches_that_run_out_of_memory_are_given_up(supervisor, faults):
     replicas = (*TINY, "--tp", 1, "--pp", 1, "--nproc-per-node", 2, "--max-restarts", 0)
     job = supervisor(*replicas, "--save-interval", 10, env=faults.env)
@@ -73,6 +74,7 @@ def test_micro_batches_that_run_out_of_memory_are_given_up(supervisor, faults):
     assert job.wait_running(generation=3)["micro_batches"] == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_start_from_scratch_has_the_same_weights_after_layers_have_moved(supervisor, reference):
     job = supervisor(*PP2)
     job.wait_running()

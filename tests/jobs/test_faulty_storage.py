@@ -21,6 +21,7 @@ def lost_no_step(job):
     return [step["step"] for step in job.steps()] == list(range(1, len(job.steps()) + 1))
 
 
+@pytest.mark.slow
 def test_a_folder_that_turns_read_only_or_is_deleted_costs_no_step(disk, supervisor, reference):
     job = supervisor(*PP2, "--ckpt-dir", disk.path / "saved")
     job.wait_running()

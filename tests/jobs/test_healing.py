@@ -30,6 +30,7 @@ def test_auto_moves_work_off_a_slow_rank_and_back(supervisor, reference):
     reference.check(DP2, job.losses(), 1e-4)
 
 
+@pytest.mark.slow
 def test_a_resumed_job_goes_back_to_its_healthy_plan(supervisor):
     first = supervisor(*DP2, *DRILLED, "--mitigate", "auto")
     first.wait_running(step=12)
@@ -41,6 +42,7 @@ def test_a_resumed_job_goes_back_to_its_healthy_plan(supervisor):
     assert second.events("generation_started")[0]["micro_batches"] != [4, 4]
 
 
+@pytest.mark.slow
 def test_advice_changes_nothing_and_its_command_works(supervisor):
     job = supervisor(*DP2, *DRILLED, "--mitigate", "advise")
     job.wait_running(step=12)
@@ -53,6 +55,7 @@ def test_advice_changes_nothing_and_its_command_works(supervisor):
     assert (program, job.status()["micro_batches"]) == ("failslow", advice["micro_batches"])
 
 
+@pytest.mark.slow
 def test_auto_swaps_in_a_spare_when_no_work_can_move(supervisor, reference, tmp_path):
     model, port = (*TINY, "--tp", 1, "--pp", 2, "--layers", 2), free_port()
     shared = (*DRILLED, "--mitigate", "auto", "--ckpt-dir", tmp_path / "shared", "--spare")

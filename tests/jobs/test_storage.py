@@ -14,6 +14,7 @@ from tests.harness import TINY, fill
 PP2 = (*TINY, "--tp", 1, "--pp", 2)
 
 
+@pytest.mark.slow
 def test_damaged_checkpoints_fall_back_loudly_and_never_to_step_0(supervisor, reference):
     job = supervisor(*PP2, "--save-interval", 3)
     job.wait_for_event("checkpoint_saved", 3)

@@ -200,8 +200,8 @@ class Run:
         self.launch = self.launch.model_copy(update={"plan": self.info.plan})
 
     def _train(self, agents):
-        world = self.world
-        if self.launch.plan.layers in world.too_large:
+        world, shares = self.world, ("shares", *agents[0].order.directives.micro_batches)
+        if {self.launch.plan.layers, shares} & world.too_large:
             return self.groups[0].fail("out of memory", "memory")
         if world.bad_steps:
             world.bad_steps -= 1

@@ -178,8 +178,11 @@ class World:
 
     # Faults and requests.
 
+    def at(self, second, action):
+        self._agenda.append((second, action))
+
     def _later(self, most_seconds, action):
-        self._agenda.append((self.now + self.random.uniform(1, most_seconds), action))
+        self.at(self.now + self.random.uniform(1, most_seconds), action)
 
     def _some_agent(self, besides_node_0=False):
         members = self.controller.state.order.members
@@ -228,9 +231,9 @@ class World:
     def trouble_disk(self):
         self.disk.trouble = self.random.choice(["read-only", "unreadable", "blocked"])
         self.note(f"  the disk is {self.disk.trouble}")
-        self._later(14, self._mend_disk)
+        self._later(14, self.mend_disk)
 
-    def _mend_disk(self):
+    def mend_disk(self):
         self.disk.trouble = ""
 
     def delete_folder(self):
@@ -270,6 +273,10 @@ class World:
     def rebalance(self):
         first = self.random.randint(1, MICRO_BATCHES - 1)
         self._ask("rebalance", change=Plan(micro_batches=(first, MICRO_BATCHES - first)))
+
+    def rebalance_too_far(self):
+        self.too_large.add(("shares", 1, MICRO_BATCHES - 1))
+        self._ask("rebalance", change=Plan(micro_batches=(1, MICRO_BATCHES - 1)))
 
     def drain(self):
         self._ask("replace", nodes=(self.random.randrange(self.job.nnodes),))

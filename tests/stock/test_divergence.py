@@ -17,12 +17,13 @@ SAVES = ("--save", "saved", "--save-interval", 5, "--save-retain-interval", 100)
 def start(supervisor, tmp_path_factory):
     paths = os.pathsep.join(filter(None, [str(checkout()), os.environ.get("PYTHONPATH")]))
     cache = ("--data-cache-path", tmp_path_factory.getbasetemp() / "data-cache")
-    script = (Path(__file__).with_name("nan_at_step.py"), *MODEL, *SAVES, *cache)
+    script = (Path(__file__).with_name("nan_at_step.py"), *MODEL, *cache)
     flags = ("--pp", 2, "--max-restarts", 2, "--on-success", "touch merged", "--mitigate", "off")
-    return lambda *more, name="node", **env: supervisor(
+    return lambda *more, name="node", saves=SAVES, **env: supervisor(
         *flags,
         "--",
         *script,
+        *saves,
         "--train-iters",
         11,
         *more,
@@ -63,3 +64,9 @@ def test_a_nan_that_passes_leaves_the_undisturbed_run(start):
     assert [event["step"] for event in job.events("loss_recovered")] == [7]
     assert "exit code 16" in job.events("loss_not_finite")[0]["reason"]
     assert job.losses() == pytest.approx(undisturbed.losses(), abs=1e-6)
+
+
+def test_a_job_that_saves_nowhere_gets_the_event(start):
+    job = start(saves=(), NAN_STEP="3")
+    job.finish(1)
+    assert [event["step"] for event in job.events("loss_diverged")] == [3]

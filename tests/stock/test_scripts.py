@@ -312,3 +312,18 @@ def test_write_errors_in_megatrons_own_files_cost_no_step(disk, start, mode):
             job.wait_for_event("checkpoint_failed", len(job.events("checkpoint_failed")) + 2)
     job.stop()
     assert starts(job) == [0]
+
+
+@on_checkout
+def test_the_progress_log_and_non_persistent_saves_outlast_a_read_only_folder(disk, start):
+    extra = ("--non-persistent-save-interval", 3, "--non-persistent-ckpt-type", "global")
+    job = start(*PP2, "--save", disk.path, "--save-interval", 4, "--log-progress", *extra)
+    job.wait_for_event("checkpoint_saved")
+    with disk.being("read-only"):
+        job.advance(9)
+    assert any("non-persistent" in event["message"] for event in job.events("checkpoint_failed"))
+    job.wait_for_event("storage_restored")
+    (disk.path / "progress.txt").unlink()
+    job.advance(9)
+    job.stop()
+    assert starts(job) == [0]

@@ -47,7 +47,11 @@ class Run:
         on_gpu = job.device == "cuda"
         cache = self._store.private / "data-cache"
         shared = self._launch.shared_checkpoints
-        if not shared and channel.assignment.place_on_node(channel.rank) == 0:
+        # State in memory must be able to train on without the checkpoint folder.
+        lost = self._launch.resume.source == "memory" and not os.access(cache, os.R_OK)
+        if own_cache := lost and bool(self._settings.data_path):
+            cache = channel.assignment.memory_folder / cache.name
+        if (own_cache or not shared) and channel.assignment.place_on_node(channel.rank) == 0:
             # Once there is a process group, only rank 0 would build the index.
             data.build_datasets(self._settings, cache)
         if job.settings.probe and not on_gpu:

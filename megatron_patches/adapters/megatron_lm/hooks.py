@@ -105,6 +105,7 @@ class Hooks:
                 setattr(initialize, name, getattr(megatron_arguments, name))
         self._repairs.use_installed_helpers()
         self._repairs.mend_distributed_optimizer(self._wrap)
+        self._repairs.tolerate_progress_log_errors(self._wrap)
 
     def _wrap(self, owner: Any, name: str, hook: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)

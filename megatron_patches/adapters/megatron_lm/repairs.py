@@ -1,10 +1,12 @@
 """Make up for what Megatron's training loop expects of its surroundings."""
 
+import contextlib
 import importlib.metadata
 import importlib.util
 import os
 import sys
 from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 from megatron.core import datasets, package_info
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.optimizer import distrib_optimizer
-from megatron.training import initialize, training
+from megatron.training import checkpointing, initialize, training
 
 from megatron_patches.adapters.megatron_lm.release import Call
 from megatron_patches.emulation.cpu import redirect_cuda, report_one_device, returning
@@ -56,6 +58,29 @@ def _wheel_helpers() -> str | None:
             if library := next(folder.glob("helpers_cpp*.so"), None):
                 return os.fspath(library)
     return None
+
+
+def tolerate_progress_log_errors(wrap: Wrap) -> None:
+    """--log-progress keeps a file in --save, and trouble with it must not end training."""
+    for owner, name, hook in (
+        (training, "append_to_progress_log", _append_progress),
+        (checkpointing, "append_to_progress_log", _append_progress),
+        (training, "get_start_time_from_progress_log", _start_time),
+    ):
+        if hasattr(owner, name):
+            wrap(owner, name, hook)
+
+
+def _append_progress(call: Call) -> None:
+    with contextlib.suppress(OSError):  # Its barrier comes before the write.
+        call.proceed()
+
+
+def _start_time(call: Call) -> Any:
+    try:
+        return call.proceed()
+    except (OSError, AssertionError):  # The file has gone, or lacks the job's start.
+        return datetime.fromtimestamp(training._TRAIN_START_TIME), 0
 
 
 def mend_distributed_optimizer(wrap: Wrap) -> None:

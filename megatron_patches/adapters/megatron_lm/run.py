@@ -169,6 +169,8 @@ class Run:
             return call.proceed()
 
     def save_checkpoint(self, call: Call) -> Any:
+        if self._results.rejected and not self._args.save:
+            return None  # Megatron saves after a rejected result, even with no folder for it.
         elsewhere = call.arguments.get("non_persistent_ckpt") or self._args.ckpt_convert_format
         with self._session.phase("save"):
             if self._guard:
@@ -177,6 +179,8 @@ class Run:
                 return self._saves.save(call, prunes=not self._results.rejected)
             if self._saves:
                 self._saves.wait()
+                if not self._saves.can_write_elsewhere(call):
+                    return None
             return call.proceed()
 
     def maybe_finalize_async_save(self, call: Call) -> None:
@@ -223,6 +227,7 @@ class Run:
     def _stop(self) -> None:
         """Returns only if the state has not been put away."""
         session, model, saves = self._session, self._loop["model"], self._saves
+        training.maybe_finalize_async_save(blocking=True)
         periodic = saves and saves.saved_step == self._step and self._args.save_interval != 1
         if saves and periodic and session.stop == Stop.SAVE and saves.needs_resharding():
             # The script's own checkpoint of this step keeps its format, so the next step stops.
@@ -230,7 +235,6 @@ class Run:
         if self._args.overlap_param_gather and self._state:
             # The weights are gathered only as the next step needs them.
             training.force_param_sync(model)
-        training.maybe_finalize_async_save(blocking=True)
         if self._guard:
             self._guard.check_state(self._step)
         if session.stop == Stop.SAVE and not (saves and self._step):

@@ -2,13 +2,16 @@
 
 import contextlib
 import functools
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+import torch.distributed as dist
 from megatron.training import async_utils, checkpointing
 
+from failslow.protocol import events
 from failslow.storage.checkpoints import TRACKER
 from failslow.topology.split import Plan
 from megatron_patches.adapters.megatron_lm import resharding
@@ -85,6 +88,24 @@ class Saves:
             any_split = reshards or resharding.loads_at_any_split(self._args)
             self._under_way = _Save(step, began, any_split, prunes)
             self._publish_if_written()
+
+    def can_write_elsewhere(self, call: Call) -> bool:
+        """A non-persistent checkpoint is not staged, so it is begun only if its folder works."""
+        args, step = self._args, call.arguments["iteration"]
+        kind = call.arguments.get("non_persistent_ckpt") and args.non_persistent_ckpt_type
+        if kind != "global":
+            return True
+        folder = Path(args.non_persistent_global_ckpt_dir or args.save)
+
+        def try_writing() -> None:
+            folder.mkdir(parents=True, exist_ok=True)
+            with tempfile.NamedTemporaryFile(dir=folder, buffering=0) as file:
+                file.write(b"0")
+
+        if (problem := self._publisher.once(try_writing)) and dist.get_rank() == 0:
+            message = f"The non-persistent checkpoint of step {step} is left out: {problem}"
+            self._session.notice(events.CheckpointFailed(message, step=step))
+        return not problem
 
     def repeat_if_failed(self, step: int) -> str | None:
         """Try a failed save of this step again. Returns why it has still failed."""

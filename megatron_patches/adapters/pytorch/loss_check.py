@@ -25,7 +25,7 @@ class LossCheck:
         loss, self._loss = self._loss, None
         if loss is None:
             return None
-        if loss.is_cuda:
+        if loss.device.type == "cuda":
             if self._copy is None:
                 self._copy = torch.zeros((), dtype=torch.float32, device="cpu", pin_memory=True)
             loss = self._copy.copy_(loss.reshape(()), non_blocking=True)

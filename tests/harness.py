@@ -41,10 +41,12 @@ def free_port():
 def clean_environment(**extra):
     """Without whatever cluster or GPUs the tests themselves run in."""
     cluster = {"REDIS_PORT", *(name for names in CLUSTER_VARIABLES.values() for name in names)}
+    # Or else each of a job's processes would compile this tree anew.
+    dropped = {"PYTHONDONTWRITEBYTECODE", *cluster}
     kept = {
         name: value
         for name, value in os.environ.items()
-        if name not in cluster and not name.startswith(("SLURM_", "FAILSLOW_"))
+        if name not in dropped and not name.startswith(("SLURM_", "FAILSLOW_"))
     }
     path = f"{BIN}{os.pathsep}{os.environ['PATH']}"
     return kept | {"PATH": path, "CUDA_VISIBLE_DEVICES": ""} | extra

@@ -171,3 +171,25 @@ def test_a_read_only_folder_is_warned_of_and_costs_no_step():
         world.at(30, world.mend_disk)
         assert told(world.run(), events.CheckpointFailed) and told(world, events.StorageRestored)
         assert len(told(world, events.GenerationStarted)) == 1
+
+
+def test_it_gives_up_without_progress_and_names_the_first_failure():
+    world = World(0, (), max_restarts=2)
+    world.too_large |= {("shares", 4, 4), ("shares",)}
+    with pytest.raises(AssertionError, match=r"Gave up after 2 .* first failure: Rank 0 failed"):
+        world.run()
+    assert len(told(world, events.GenerationStarted)) == 3
+
+
+def test_a_start_up_that_hangs_is_killed():
+    for world in prompt((5, "hang_worker")):
+        assert any("start-up" in event.message for event in told(world, events.HangDetected))
+
+
+def test_preemption_ends_within_the_grace_even_when_no_save_can_be_made():
+    world = World(0, ())
+    world.disk.trouble = "read-only"
+    world.at(12, world.preempt)
+    order = world.run().controller.state.order
+    assert "No save was done within --grace 20" in order.exit_reason and world.now < 40
+    assert len(told(world, events.GenerationStarted)) == 1

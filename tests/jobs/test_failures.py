@@ -86,6 +86,7 @@ def test_a_start_from_scratch_has_the_same_weights_after_layers_have_moved(super
     reference.check(PP2, job.losses())
 
 
+@pytest.mark.slow
 def test_it_gives_up_without_progress_and_names_the_first_failure(supervisor, faults):
     faults.arm("raise", rank=1, again=True)
     job = supervisor(*PP2, "--max-restarts", 1, env=faults.env)
@@ -97,6 +98,7 @@ def test_it_gives_up_without_progress_and_names_the_first_failure(supervisor, fa
     assert job.events("run_finished")[0]["exit_code"] == 1
 
 
+@pytest.mark.slow
 def test_start_up_has_its_own_deadline(supervisor, tmp_path):
     stale_lock = (
         "import sys, time\nif 'megatron_patches.entry.standby' in sys.orig_argv: time.sleep(999)"
@@ -109,6 +111,7 @@ def test_start_up_has_its_own_deadline(supervisor, tmp_path):
     assert len(job.events("hang_detected")) == 2
 
 
+@pytest.mark.slow
 def test_preemption_ends_within_the_grace_even_when_no_save_can_be_made(supervisor, faults):
     job = supervisor(*PP2, "--grace", 1, env=faults.env)
     job.wait_running()

@@ -22,12 +22,12 @@ STOCK_SCRIPT = Path(__file__).parents[1] / "stock" / "pretrain_script.py"
 
 
 @functools.cache
-def job_of(nodes, stock):
+def job_of(nodes, stock, max_restarts):
     """Each node is a stage, with two replicas."""
     flags = {"nnodes": nodes, "node_rank": 0, "master_addr": "node0", "nproc_per_node": 2}
-    flags |= {"tp": 1, "pp": nodes, "mitigate": "off", "max_restarts": 50, "allow_requeue": True}
+    flags |= {"tp": 1, "pp": nodes, "mitigate": "off", "allow_requeue": True}
     flags |= {"node_timeout": 5, "hang_timeout": 6, "phase_timeout": 8, "join_timeout": 60}
-    flags["grace"] = GRACE_SECONDS
+    flags |= {"grace": GRACE_SECONDS, "max_restarts": max_restarts}
     if not stock:
         flags |= {"layers": LAYERS, "iter": STEPS}
     return resolve(flags, {}, None, (str(STOCK_SCRIPT),) * stock, lambda _: 0)
@@ -56,11 +56,11 @@ class World:
 
     steps = STEPS
 
-    def __init__(self, seed, faults=None):
+    def __init__(self, seed, faults=None, max_restarts=50):
         """`faults` gives the schedule as (second, name) pairs, in place of the seed's."""
         self.random = chance = random.Random(seed)
         stock = chance.random() < 0.5
-        self.job, self.any_split = job_of(chance.choice([2, 2, 3]), stock), not stock
+        self.job, self.any_split = job_of(chance.choice([2, 2, 3]), stock, max_restarts), not stock
         self.now, self.disk, self.story, self.events = 1.0, Disk(), [], []
         self.too_large, self.bad_steps, self.stepped_in = set(), 0, 0
         self.answers = {}

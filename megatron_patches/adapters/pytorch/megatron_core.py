@@ -1,5 +1,6 @@
 """Hooks for a trainer that has a loop of its own over megatron-core's schedules."""
 
+import functools
 import inspect
 import sys
 from collections.abc import Sequence
@@ -52,7 +53,10 @@ def split_of(chunks: Sequence[Any], stages: int) -> tuple[int, ...]:
         return ()
     config = own[0].config
     parts = range(len(chunks)) if config.virtual_pipeline_model_parallel_size else [None]
-    split = tuple(count(config, part, stage) for part in parts for stage in range(stages))
+    # Given a layout, Megatron's function answers for this rank, whichever it is asked about.
+    layout = getattr(config, "pipeline_model_parallel_layout", None)
+    ask = layout.get_num_layers_to_build if layout else functools.partial(count, config)
+    split = tuple(ask(vp_stage=part, pp_rank=stage) for part in parts for stage in range(stages))
     return split if all(split) and sum(split) == config.num_layers else ()
 
 

@@ -207,8 +207,10 @@ class Supervisor:
         assert code == expected, f"Exit code {code}:\n{self.story()}"
         # torchrun logs a harmless one when another node's torchrun leaves its exit barrier first.
         ours = re.sub(r".*elastic/agent/server/api\.py:\d+\].*", "", self.console())
-        # So do the peers of a worker that was killed.
-        if re.search(r"^\[rank \d+\].*(Connection (closed|reset)|Broken pipe)", ours, re.M):
+        # So do the peers and the loaders of a worker that was killed.
+        if re.search(
+            r"^\[rank \d+\].*(Connection (closed|reset)|Broken pipe|EOFError)", ours, re.M
+        ):
             ours = re.sub(r"^\[rank \d+\].*", "", ours, flags=re.M)
         assert "Traceback" not in ours or expected == 1, ours.partition("Traceback")[2][:4000]
         assert not self.leftovers()

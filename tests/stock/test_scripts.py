@@ -287,7 +287,7 @@ def test_a_passing_nan_costs_one_restart(start):
 @on_both
 def test_periodic_checkpoints_keep_their_format_and_resume_at_their_split(start):
     command = ("--nproc-per-node", 4, *PP2, *SAVING, "--use-distributed-optimizer")
-    job = start(*command, "--save-interval", 12)
+    job = start(*command, "--save-interval", 40)
     job.wait_for_event("checkpoint_saved")
     job.must("repartition", "1,3")
     os.kill(job.worker_pid(0), signal.SIGKILL)

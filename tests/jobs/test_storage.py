@@ -104,8 +104,9 @@ builder.finalize("corpus.idx")
 """
 
 
-@pytest.mark.slow
-def test_it_trains_and_validates_on_a_corpus_named_in_a_config(supervisor, tmp_path):
+@pytest.fixture
+def corpus(tmp_path):
+    """The flags for it."""
     words = ["one", "slow", "rank", "holds", "back", "every", "other", "rank", "of", "the", "job"]
     choose = random.Random(1).randrange
     (tmp_path / "text").write_text("".join(" ".join(words[choose(6) :]) + "\n" for _ in range(400)))
@@ -118,7 +119,21 @@ def test_it_trains_and_validates_on_a_corpus_named_in_a_config(supervisor, tmp_p
         "split": "90,10",
     }
     (tmp_path / "corpus.yaml").write_text(json.dumps(config))
-    arguments = ("--config", tmp_path / "corpus.yaml", "--iter", 40, "--eval-interval", 20)
+    return ("--config", tmp_path / "corpus.yaml")
+
+
+@pytest.mark.slow
+def test_a_restart_in_memory_needs_no_index_from_the_checkpoint_folder(disk, supervisor, corpus):
+    job = supervisor(*PP2, *corpus, "--iter", 500, "--ckpt-dir", disk.path)
+    job.wait_running()
+    with disk.being("unreadable"):
+        job.must("repartition", "1,3")
+    assert not job.events("worker_failed")
+
+
+@pytest.mark.slow
+def test_it_trains_and_validates_on_a_corpus_named_in_a_config(supervisor, corpus):
+    arguments = (*corpus, "--iter", 40, "--eval-interval", 20)
     job = supervisor(*PP2, *arguments, "--profile")
     job.finish()
     early, late = (event["loss"] for event in job.events("validation"))

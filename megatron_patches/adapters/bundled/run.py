@@ -5,6 +5,7 @@ import math
 import os
 import random
 import time
+from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
@@ -15,6 +16,7 @@ from megatron.core import parallel_state, tensor_parallel
 from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.storage.checkpoints import CheckpointStore
+from failslow.system.background import Background
 from failslow.topology.split import even_split
 from megatron_patches.adapters.bundled import data
 from megatron_patches.adapters.bundled.model import build_model, build_optimizer, build_schedule
@@ -32,10 +34,16 @@ from megatron_patches.state.training_state import TrainingState
 
 # The supervisor finds hangs from outside, with deadlines that fit the run.
 _COLLECTIVE_TIMEOUT_MINUTES = 24 * 60
+_FOLDER_SECONDS = 10
 
 
 def train() -> NoReturn:
     Run(get_channel()).run()
+
+
+def _answers(folder: Path) -> bool:
+    listing = Background("data-cache").submit(lambda: os.listdir(folder), _FOLDER_SECONDS)
+    return listing.done() and not listing.exception()
 
 
 class Run:
@@ -48,8 +56,8 @@ class Run:
         cache = self._store.private / "data-cache"
         shared = self._launch.shared_checkpoints
         # State in memory must be able to train on without the checkpoint folder.
-        lost = self._launch.resume.source == "memory" and not os.access(cache, os.R_OK)
-        if own_cache := lost and bool(self._settings.data_path):
+        in_memory = self._launch.resume.source == "memory"
+        if own_cache := bool(in_memory and self._settings.data_path and not _answers(cache)):
             cache = channel.assignment.memory_folder / cache.name
         if (own_cache or not shared) and channel.assignment.place_on_node(channel.rank) == 0:
             # Once there is a process group, only rank 0 would build the index.

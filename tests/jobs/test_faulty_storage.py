@@ -83,7 +83,7 @@ def test_a_blocked_log_disk_holds_up_nothing(disk, supervisor):
         job.must("repartition", "1,3")
         job.descendant("redis-server").kill()
         job.advance(60)
-        assert len([line for line in warnings(job) if "Redis" not in line]) == 1
+        assert len([line for line in warnings(job) if "does not answer" in line]) == 1
     job.stop()
     assert lost_no_step(job) and len(job.events("redis_lost")) == 1
 

@@ -41,9 +41,12 @@ def train() -> NoReturn:
     Run(get_channel()).run()
 
 
-def _answers(folder: Path) -> bool:
-    listing = Background("data-cache").submit(lambda: os.listdir(folder), _FOLDER_SECONDS)
-    return listing.done() and not listing.exception()
+def _is_readable(cache: Path) -> bool:
+    def read() -> bool:
+        return any(file.read_bytes() for file in cache.glob("*description.txt"))
+
+    reading = Background("data-cache").submit(read, _FOLDER_SECONDS)
+    return reading.done() and not reading.exception() and reading.result()
 
 
 class Run:
@@ -57,7 +60,7 @@ class Run:
         shared = self._launch.shared_checkpoints
         # State in memory must be able to train on without the checkpoint folder.
         in_memory = self._launch.resume.source == "memory"
-        if own_cache := bool(in_memory and self._settings.data_path and not _answers(cache)):
+        if own_cache := bool(in_memory and self._settings.data_path and not _is_readable(cache)):
             cache = channel.assignment.memory_folder / cache.name
         if (own_cache or not shared) and channel.assignment.place_on_node(channel.rank) == 0:
             # Once there is a process group, only rank 0 would build the index.

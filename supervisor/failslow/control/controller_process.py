@@ -72,13 +72,15 @@ class ControllerProcess:
         event_log.step_listeners.append(self._outputs.add)
 
     def run(self) -> None:
+        reached = False
         while not self._is_over():
             try:
                 self._turn()
+                reached = True
             except redis.RedisError as error:
-                if self._connected:
+                if reached:
                     self._event_log.write(events.RedisLost(f"Lost touch with Redis: {error}"))
-                self._connected = False
+                self._connected = reached = False
                 time.sleep(_RETRY_SECONDS)
         self._folder.close(self._state.run_state(self._job.nnodes))
         background = self._event_log.background

@@ -8,7 +8,8 @@ from failslow.control import controller, outcome, resume
 from failslow.protocol import events
 from tests.simulator.world import STEPS, World
 
-SEEDS = range(400)
+# In the last, a checkpoint outdates a hand-over, which is rare.
+SEEDS = (*range(400), 9228)
 
 
 def broken_rules():

@@ -45,7 +45,7 @@ class Agent:
         self.order, self.group = Order(), None
         self.handovers = {}
         """The step of each generation's state that lies in this node's memory."""
-        self.signal = self.cut_until = 0
+        self.signal = self.cut_until = self._waited = 0
         self.gone = False
         self._orders, self._outbox = collections.deque(), collections.deque()
         self._said = (None, None)
@@ -85,6 +85,10 @@ class Agent:
         """True if it must leave."""
         member, group = self.name in order.members, self.group
         if self.name in order.dismissed or (order.intent == "exit" and (member or self.node == 0)):
+            return True
+        # One that came too late to be heard waits for a node 0 that has gone.
+        self._waited += order.intent == "exit"
+        if self._waited > self.world.job.settings.join_timeout:
             return True
         latest = group.run.generation if group else 0
         if group:
@@ -162,6 +166,10 @@ class Run:
         groups = self.groups.values()
         complete = len(groups) == self.world.job.nnodes
         return complete and all(group.alive and not group.stuck for group in groups)
+
+    @property
+    def has_saved_and_stopped(self):
+        return bool(self._outcome and self._outcome.state == "disk")
 
     def tick(self):
         if self._outcome:

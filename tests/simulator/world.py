@@ -17,7 +17,8 @@ from tests.simulator.disk import Disk, DiskThread
 from tests.simulator.nodes import Agent, Run
 
 LAYERS, MICRO_BATCHES, STEPS = 6, 8, 10
-GRACE_SECONDS, PATIENCE_SECONDS = 20, 600
+# Enough for all restarts, each after the longest back-off.
+GRACE_SECONDS, PATIENCE_SECONDS = 20, 4000
 STOCK_SCRIPT = Path(__file__).parents[1] / "stock" / "pretrain_script.py"
 
 
@@ -67,7 +68,7 @@ class World:
         self.agents = [Agent(self, f"node{n}", n) for n in range(self.job.nnodes)]
         self._lateness = chance.choice([0, 0, 0.2, 0.5])
         self._runs, self._requests, self._struck = {}, [], set()
-        self._signalled_at = None
+        self._signalled_at, self._heard = None, 0
         if faults is None:
             names = chance.choices(list(FAULTS), FAULTS.values(), k=chance.randint(1, 7))
             faults = [(chance.uniform(2, 26), name) for name in names]
@@ -107,8 +108,10 @@ class World:
         reports = [report for agent in self.agents for report in agent.arrivals()]
         requests, self._requests = self._requests, []
         self.answers |= {request.id: [] for request in requests}
+        was_over = self.controller.has_ended
         self.controller.turn(self.now, reports, requests)
         state = self.controller.state
+        self._heard = self._heard if was_over else state.step
         if any(action == self.crash_controller for _, action in self._agenda):
             if (marks := state.marks()) != self._saved[0]:
                 self._saved = (marks, state.model_dump_json())
@@ -134,7 +137,7 @@ class World:
                 steps.append(run.step)
             elif run.healthy and run.generation == state.generation and state.stepped:
                 # The controller cannot protect a step that it has yet to hear of.
-                steps.append(min(run.step, state.step))
+                steps.append(min(run.step, self._heard))
         return max(steps)
 
     # What the controller and the nodes call.
@@ -238,6 +241,9 @@ class World:
 
     def delete_folder(self):
         self.disk.delete()
+        # Nothing can protect a stop's checkpoint from being deleted once it has been written.
+        if any(run.has_saved_and_stopped for run in self._runs.values()):
+            self._doubt()
 
     def rot_checkpoint(self):
         # The last one is what the end of the job is judged by.

@@ -70,7 +70,9 @@ class Launcher:
     def _starting_point(self, nodes: list[NodeStatus], now: float) -> StartingPoint | None:
         state, patience = self._state, self._job.settings.join_timeout
         generation = max(state.generation, *(node.workers.generation for node in nodes)) + 1
-        if resuming.is_in_memory(state.resume, nodes):
+        # Workers that were cut off may have saved a step that the controller never heard of.
+        outdated = state.saved_step > state.resume.step and not state.storage_problem
+        if resuming.is_in_memory(state.resume, nodes) and not outdated:
             return StartingPoint(generation, state.resume)
         if state.unreadable_since and now - state.unreadable_since > patience:
             raise CannotLaunch(

@@ -23,6 +23,7 @@ def node(supervisor):
     return start
 
 
+@pytest.mark.slow
 def test_layers_move_between_nodes_that_share_no_folder(node, reference):
     # Node 1 starts first.
     second, first = (node(rank, "--nproc-per-node", 2) for rank in (1, 0))

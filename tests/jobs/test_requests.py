@@ -79,6 +79,7 @@ def snapshot(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_ctrl_c_saves_and_the_same_line_resumes_with_the_split_in_force(supervisor, reference):
     arguments = (*PP2, "--start-method", "standby")
     first = supervisor(*arguments)
@@ -104,6 +105,7 @@ def test_ctrl_c_saves_and_the_same_line_resumes_with_the_split_in_force(supervis
     reference.check(PP2, losses | second.losses())
 
 
+@pytest.mark.slow
 def test_random_state_and_master_weights_survive_both_kinds_of_restart(supervisor, reference):
     arguments = (*TINY, "--tp", 2, "--pp", 1, "--dropout", 0.2, "--precision", "bf16")
     job = supervisor(*arguments)

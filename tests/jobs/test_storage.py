@@ -45,6 +45,7 @@ def test_damaged_checkpoints_fall_back_loudly_and_never_to_step_0(supervisor, re
     assert "No usable checkpoint" in last.console()
 
 
+@pytest.mark.slow
 def test_full_disks_stop_nothing_and_damage_nothing(supervisor, reference, small_disk):
     checkpoints, logs, memory = small_disk(16), small_disk(4), small_disk(8)
     arguments = ("--save-interval", 10, "--ckpt-dir", checkpoints, "--logdir", logs)

@@ -169,7 +169,7 @@ def main():
         )
         processes = [subprocess.Popen(command, stdout=subprocess.DEVNULL) for command in commands]
         try:
-            wait_until((folder / "record.json").exists, "the controller")
+            wait_until(lambda: psutil.Process(processes[0].pid).net_connections(), "Redis")
             client = connect("127.0.0.1", server.port, None)
             wait_until(lambda: client.get(keys.ORDER), "the first order")
             share, rate, lags, megabytes = drive(

@@ -1,33 +1,13 @@
 """What can be done to a job. Requests, the planner's decisions and refusals all use these names."""
 
-from typing import Literal
+from typing import Literal, get_args
 
-Action = Literal[
-    "stop",
-    "save",
-    "restart",
-    "repartition",
-    "handover",
-    "rebalance",
-    "reassign",
-    "test",
-    "replace",
-    "requeue",
-    "release",
-    "inject",
-    "wait",
+_Refusable = Literal[
+    "stop", "save", "restart", "repartition", "handover", "rebalance", "reassign", "test"
 ]
+Action = Literal[_Refusable, "replace", "requeue", "release", "inject", "wait"]
 
-REFUSABLE: tuple[Action, ...] = (
-    "stop",
-    "save",
-    "restart",
-    "repartition",
-    "handover",
-    "rebalance",
-    "reassign",
-    "test",
-)
+REFUSABLE: tuple[Action, ...] = get_args(_Refusable)
 """What the trainer has a say in."""
 RESTARTS: tuple[Action, ...] = ("restart", "repartition", "reassign")
 """New workers on the same nodes."""

@@ -41,8 +41,8 @@ class Session:
         self.assignment = assignment = channel.assignment
         self.stop = Stop.NO
         """How all ranks have agreed to stop, at this step."""
-        self.new_split = False
-        """The state of that stop will be loaded at another split of the layers."""
+        self.saved_step = assignment.launch.saved_step
+        """That of the checkpoint which the state descends from."""
         self.save_due = False
         self.micro_batches = assignment.launch.plan.micro_batches
         """For each replica, in the coming step. Empty for the trainer's own even split."""
@@ -143,7 +143,7 @@ class Session:
 
     def decline_stop(self, problem: str, step: int) -> None:
         """Train on. The ranks try again while the order to stop stands."""
-        self.stop, self.new_split, self._signalled = Stop.NO, False, False
+        self.stop, self._signalled = Stop.NO, False
         self._deaf_until = time.monotonic() + _SECONDS_AFTER_A_DECLINE
         self._recast()
         if self.channel.rank == 0:
@@ -184,7 +184,7 @@ class Session:
         stop = Stop.SAVE if self._signalled else command.stop
         stop = stop if now > self._deaf_until else Stop.NO
         overdue, serial = now > self._next_save_at, self._offered.serial
-        self._vote = StepVote([stop, bool(stop) and command.new_split, overdue, serial, -serial])
+        self._vote = StepVote([stop, overdue, serial, -serial])
 
     def _recast(self) -> None:
         if self._vote:
@@ -193,9 +193,8 @@ class Session:
 
     def _agree(self) -> None:
         assert self._vote, "ready() comes first"
-        stop, new_split, save_due, newest, oldest = self._vote.read()
+        stop, save_due, newest, oldest = self._vote.read()
         self.stop, self.save_due = max(self.stop, Stop(stop)), bool(save_due)
-        self.new_split |= bool(new_split)
         if newest == -oldest and newest != self._applied.serial:
             self._apply(self._offered)
         self._cast()

@@ -3,6 +3,7 @@
 import contextlib
 import queue
 import shutil
+import socket
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -12,17 +13,19 @@ import torch.distributed as dist
 
 from failslow.protocol import events
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, FileSum, Manifest, checksum
-from failslow.storage.files import patiently, sync, write_atomically
+from failslow.storage.files import names_in, patiently, sync, write_atomically
 from failslow.topology.split import Plan
 from megatron_patches.distributed.collectives import gather, on_any_rank
 from megatron_patches.distributed.topology import megatron_topology
 from megatron_patches.runtime.channel import StateError, StorageError
 from megatron_patches.runtime.session import Session
-from megatron_patches.state import write_errors
+from megatron_patches.state import staged_files, write_errors
 
 _SPARE_BYTES = 1 << 20
 # The controller makes a fence again within seconds of its deletion.
 _FENCE_SECONDS = 10
+# A network file system may take a moment to show a new name to other nodes.
+_WITNESS_SECONDS = 3
 
 
 def skip_manager_process() -> None:
@@ -40,6 +43,15 @@ def _first(problem: str | None) -> str | None:
     return next(filter(None, gather(problem)), None)
 
 
+def _attempted(action: Callable[[], object] | None) -> str | None:
+    try:
+        if action:
+            action()
+    except OSError as error:
+        return _first(str(error))
+    return _first(None)
+
+
 class Publisher:
     """Every rank makes the same calls. One that can fail returns why, the same on all ranks."""
 
@@ -53,6 +65,10 @@ class Publisher:
         if not self._launch.shared_checkpoints:
             self._index = session.assignment.place_on_node(dist.get_rank())
             self._count = self._job.nproc_per_node
+        self._leads_node = session.assignment.place_on_node(dist.get_rank()) == 0
+        self._attempts = 0
+        self._written: dict[str, int] = {}
+        """The files that this rank is known to have written, with their sizes."""
 
     def staged(self, step: int) -> Path:
         return self.staging / self.store.path(step).name
@@ -84,17 +100,21 @@ class Publisher:
     def write(self, step: int, state_bytes: int, save: Callable[[], object]) -> str | None:
         """`save` writes this rank's part of `staged(step)`, which adds about `state_bytes`."""
         needed = sum(gather(state_bytes)) + _SPARE_BYTES
+        self._attempts, self._written = self._attempts + 1, {}
 
         def prepare() -> None:
             shutil.rmtree(self.staged(step), ignore_errors=True)
             self.staged(step).mkdir(parents=True)
-            self._witness(step).mkdir(exist_ok=True)
+            self._witness.mkdir(exist_ok=True)
             if self._launch.shared_checkpoints and self._session.assignment.socket:
                 self._await_fence()
             if (free := shutil.disk_usage(self.staging).free) < needed:
                 raise OSError(f"it needs {needed:,} bytes, and {self.store.folder} has {free:,}")
 
-        return self.once(prepare) or self.attempt(save)
+        with staged_files.noting_saves(self.staged(step), self._written):
+            return (
+                self.once(prepare) or self._on_each_node(self._find_witness) or self.attempt(save)
+            )
 
     def still_there(self, step: int) -> bool:
         """Whether what was saved of this step has not been deleted since."""
@@ -107,9 +127,20 @@ class Publisher:
             save()
         return _first(next(iter(problems), None))
 
-    def _witness(self, step: int) -> Path:
-        """It is gone if the folder was deleted during the save, and then made again."""
-        return self.staging / f"begun-{step}"
+    @property
+    def _witness(self) -> Path:
+        """It is not in a folder that was deleted and made again, nor beneath a dropped mount."""
+        return self.staging / f"begun-{self._attempts}"
+
+    def _find_witness(self) -> None:
+        deadline = time.monotonic() + _WITNESS_SECONDS
+        while self._witness.name not in names_in(self.staging):
+            if time.monotonic() > deadline:
+                raise OSError(
+                    f"{socket.gethostname()} does not see the same {self.store.folder} as rank 0. "
+                    "Check that it is mounted on both"
+                )
+            time.sleep(0.1)
 
     def _await_fence(self) -> None:
         deadline = time.monotonic() + _FENCE_SECONDS
@@ -123,19 +154,27 @@ class Publisher:
     ) -> str | None:
         """Without `checksums` the files are not read back, and the manifest has their sizes."""
         staged, sums = self.staged(step), {}
-        problem = None
-        try:
-            written = sorted(path for path in staged.rglob("*") if path.is_file())
+        listed: list[str] = []
+
+        def list_files() -> None:
+            self._find_witness()
+            listed.extend(staged_files.names(staged))
+
+        def read_own_share() -> None:
             # A network file system may report a full quota only now.
-            for file in written[self._index :: self._count]:
-                sync(file)
-                sums[str(file.relative_to(staged))] = (
+            for name in listed[self._index :: self._count]:
+                sync(file := staged / name)
+                sums[name] = (
                     checksum(file) if checksums else FileSum(size=file.stat().st_size, crc32=None)
                 )
-        except OSError as error:
-            problem = str(error)
-        if problem := _first(problem):
+
+        if problem := self._on_each_node(list_files):
             return problem
+        # All go by one list, or a file that only some can see would be nobody's to check.
+        listed = next(filter(None, self._among_sharers(listed if self._index == 0 else [])), [])
+        if problem := _attempted(read_own_share):
+            return problem
+        written = dict(item for each in self._among_sharers(self._written) for item in each.items())
         manifest = Manifest(
             step=step,
             model=self._identity,
@@ -144,22 +183,29 @@ class Publisher:
             any_split=any_split,
             files={name: value for part in gather(sums) for name, value in part.items()},
         )
-        return self.once(lambda: self._finish(manifest))
+        return self.once(lambda: self._finish(manifest, written))
 
     def once(self, action: Callable[[], object]) -> str | None:
         """One rank acts for all that see its folder."""
-        try:
-            if self._index == 0:
-                action()
-        except OSError as error:
-            return _first(str(error))
-        return _first(None)
+        return _attempted(action if self._index == 0 else None)
+
+    def _on_each_node(self, action: Callable[[], object]) -> str | None:
+        return _attempted(action if self._leads_node else None)
+
+    def _among_sharers(self, value: Any) -> list[Any]:
+        """What each of the ranks that see this rank's folder has."""
+        node_of, shared = self._session.assignment.node_of, self._launch.shared_checkpoints
+        own = node_of(dist.get_rank())
+        return [each for rank, each in enumerate(gather(value)) if shared or node_of(rank) == own]
 
     def conclude(self, step: int, problem: str | None, began: float) -> None:
         """Tell the operator, and clear away a failed attempt. `began` is on the monotonic clock."""
         seconds = round(time.monotonic() - began, 3)
         if problem and self._index == 0:
             shutil.rmtree(self.staged(step), ignore_errors=True)
+            shutil.rmtree(self._witness, ignore_errors=True)
+        if not problem and self._launch.shared_checkpoints:
+            self._session.saved_step = step
         if dist.get_rank() == 0 and problem:
             message = (
                 f"The checkpoint of step {step} could not be saved: {problem}. Training goes on, "
@@ -172,11 +218,16 @@ class Publisher:
             )
         self._session.note_save(bool(problem), seconds)
 
-    def _finish(self, manifest: Manifest) -> None:
+    def _finish(self, manifest: Manifest, written: dict[str, int]) -> None:
         staged = self.staged(manifest.step)
-        self._witness(manifest.step).rmdir()
+        self._witness.rmdir()
+        if self._launch.shared_checkpoints:
+            staged_files.require(staged, written | staged_files.indexed_sizes(staged))
+            if unlisted := set(staged_files.names(staged)) - manifest.files.keys():
+                raise OSError(f"{min(unlisted)} has appeared in {staged} only now")
         write_atomically(staged / MANIFEST, manifest.model_dump_json(indent=1))
         if self._launch.shared_checkpoints:
+            self._pass_over(manifest.step)
             self.store.publish(self._launch.generation, manifest.step)
             if self._job.trainer:
                 with contextlib.suppress(OSError):
@@ -187,3 +238,16 @@ class Publisher:
             parts.mkdir(exist_ok=True)
             shutil.rmtree(parts / staged.name, ignore_errors=True)
             staged.rename(parts / staged.name)
+
+    def _pass_over(self, step: int) -> None:
+        """Checkpoints that the run has gone back behind are no longer its history."""
+        store, asked = self.store, self._identity.get("ckpt_step")
+        if (after := store.tracked_step()) is None:
+            return
+        newest = store.manifest(after)
+        if asked is not None and newest and newest.model.get("ckpt_step") != asked:
+            after = min(after, asked)
+        for each, aside in store.pass_over(self._launch.generation, after, step).items():
+            reason = f"the run went back to step {after}"
+            message = f"The checkpoint of step {each} is now {aside}, as {reason}"
+            self._session.notice(events.CheckpointSetAside(message, step=each, reason=reason))

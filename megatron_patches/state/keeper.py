@@ -3,6 +3,7 @@
 Every rank makes the same calls.
 """
 
+import contextlib
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -10,12 +11,15 @@ from typing import Any
 import torch
 
 from failslow.protocol.reports import MoveFailed
+from failslow.protocol.snapshots import Origin
 from failslow.protocol.worker_messages import PhaseChange, SnapshotTaken
-from megatron_patches.distributed.collectives import gather_json, on_any_rank
+from megatron_patches.distributed.collectives import gather_json, on_any_rank, total
+from megatron_patches.distributed.topology import megatron_topology
 from megatron_patches.emulation import heap
 from megatron_patches.patching.functions import surround
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.runtime.session import Session
+from megatron_patches.state.lineage import SHAPES, Lineage, as_definition
 from megatron_patches.state.snapshot_schedule import SnapshotSchedule, is_ready
 from megatron_patches.state.snapshots import Snapshots, bytes_needed
 from megatron_patches.state.training_state import TrainingState
@@ -36,10 +40,21 @@ def find_unnamed(state: TrainingState) -> str | None:
 class StateKeeper:
     _state: TrainingState
 
-    def __init__(self, session: Session, identity: dict[str, Any], storable: bool) -> None:
-        """`storable`: the same command resumes from the checkpoint folder."""
-        self._session, self._layers = session, tuple[int, ...]()
-        self._snapshots = Snapshots(session.assignment, identity, storable)
+    def __init__(
+        self, session: Session, definition: dict[str, Any], storable: bool, **origin: Any
+    ) -> None:
+        """A snapshot loads only into a job of the same `definition`.
+
+        `storable`: the same command resumes from the checkpoint folder.
+        """
+        self._session, self._layers, assignment = session, tuple[int, ...](), session.assignment
+        topology = megatron_topology()
+        origin |= {"run": assignment.launch.run, "nnodes": assignment.job.nnodes}
+        self._lineage = Lineage(
+            as_definition(definition | topology.as_layout() | {"ep": topology.ep}),
+            Origin(topology=topology, **origin),
+        )
+        self._snapshots = Snapshots(assignment, self._lineage, storable)
         self._schedule = SnapshotSchedule(session, self._snapshots)
         self._reserving: Future[None] | None = None
         self._scalars: dict[str, Any] | None = None
@@ -47,18 +62,25 @@ class StateKeeper:
         """The model has made no step since it was built."""
         self.incomplete: str | None = None
         """Why a copy would lack something, by the inventory after the model's first step."""
+        self.keeps_room = False
+        """Each save goes through memory, so room for the state must stay even with no snapshots."""
 
     def follow(self, state: TrainingState, layers: tuple[int, ...]) -> None:
         self._state, self._layers, self._unproven = state, layers, True
+        if SHAPES not in self._lineage.definition:
+            self._lineage.definition[SHAPES] = str(total(state.shapes()))
 
     def guard_updates(self, optimizer: Any) -> None:
         """Call once for each optimizer, after whatever times its step."""
         surround(optimizer, "step", self._schedule.before_update, None)
 
-    def resume(self) -> Progress:
-        """Fill the state from the latest snapshot."""
+    def resume(self, new_schedule: bool = False) -> Progress:
+        """Fill the state from the latest snapshot. With `new_schedule`, the command's stays."""
         assert self._snapshots.latest
-        progress, self._scalars = self._snapshots.load(self._state, self._snapshots.latest)
+        with self._state.keeping_schedule() if new_schedule else contextlib.nullcontext():
+            progress, self._scalars = self._snapshots.load(self._state, self._snapshots.latest)
+        if new_schedule:
+            self._scalars["group_settings"] = {}
         return progress
 
     def before_step(self, step: int, progress: Callable[[], Progress]) -> None:
@@ -68,9 +90,7 @@ class StateKeeper:
             self._state.restore_scalars(self._scalars)
             self._scalars = None
         if not self._unproven:
-            self._schedule.before_step(
-                step, lambda: self._snapshots.take(self._state, progress(), step, self._layers)
-            )
+            self._schedule.before_step(step, lambda: self._take(progress(), step))
 
     def after_step(self) -> None:
         """Call before the session hears of it."""
@@ -86,7 +106,7 @@ class StateKeeper:
             self._schedule.turn_off(self.incomplete)
         self._schedule.make_room(bytes_needed(self._state))
         if not self._schedule.on:
-            self._snapshots.free()
+            self._snapshots.free(self.keeps_room)
         self._session.channel.send(SnapshotTaken())
 
     def has_room_ready(self) -> bool:
@@ -95,18 +115,21 @@ class StateKeeper:
             self._reserving = self._snapshots.reserve(bytes_needed(self._state), both=False)
         return self._unproven or not on_any_rank(not is_ready(self._reserving))
 
-    def hand_over(self, progress: Progress, step: int) -> str | None:
-        """Leave the state in memory. Returns why that failed, the same on all ranks."""
+    def hand_over(self, progress: Progress, step: int, stays: bool = False) -> str | None:
+        """Leave the state in memory. Returns why that failed, the same on all ranks.
+
+        `stays`: nobody has asked for it, so the workers' death would be a crash like any other.
+        """
         if unnamed := find_unnamed(self._state):
             return unnamed
         snapshots = self._snapshots
-        error = snapshots.take(self._state, progress, step, self._layers, True).exception()
+        error = self._take(progress, step, handed_over=not stays).exception()
         self._schedule.note_taken(step)
         if problem := max(gather_json(str(error or ""))):
             snapshots.mark_outdated()
             snapshots.latest, self._reserving = snapshots.kept, None
             if not (self._schedule.on or self._unproven):
-                snapshots.free()
+                snapshots.free(self.keeps_room)
         self._session.channel.send(SnapshotTaken())
         return problem or None
 
@@ -120,15 +143,15 @@ class StateKeeper:
             self._give_move_up(f"the state cannot wait in memory: {problem}")
         return not problem
 
-    def finish_move(self, rebuild: Rebuild) -> Progress:
+    def finish_move(self, rebuild: Rebuild, old: tuple[int, ...]) -> Progress:
         """An error on one rank ends the workers, and the next ones load the old split."""
-        session, old = self._session, self._layers
+        session = self._session
         assert session.move
         with session.phase("handover"):
             try:
-                progress = self._rebuild(rebuild, session.move.layers)
+                progress = self.rebuild(rebuild, session.move.layers)
             except StateError as error:
-                progress = self._rebuild(rebuild, old)
+                progress = self.rebuild(rebuild, old)
                 self._give_move_up(str(error))
             else:
                 session.moved, session.move = session.move.generation, None
@@ -136,12 +159,18 @@ class StateKeeper:
         session.channel.send(PhaseChange(phase="startup"))
         return progress
 
-    def _rebuild(self, rebuild: Rebuild, layers: tuple[int, ...]) -> Progress:
+    def rebuild(self, rebuild: Rebuild, layers: tuple[int, ...]) -> Progress:
+        """Go to another split, with the state that has been handed over."""
         torch.cuda.synchronize()
         self._state.free()
         heap.release_freed_memory()
         rebuild(layers)
         return self.resume()
+
+    def _take(self, progress: Progress, step: int, handed_over: bool = False) -> Future[None]:
+        lineage, saved = self._lineage, self._session.saved_step
+        lineage.origin = lineage.origin.model_copy(update={"checkpoint": saved})
+        return self._snapshots.take(self._state, progress, step, self._layers, handed_over)
 
     def _give_move_up(self, reason: str) -> None:
         session = self._session

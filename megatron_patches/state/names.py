@@ -45,7 +45,7 @@ class Place(NamedTuple):
         """For what the passes change, each replica by its own samples."""
         where = "" if self.layer else f"chunk{self.chunk}."
         name = f"{self.part.name}.dp{self.part.replica}/{where}{self.path}{key}"
-        return Shard(name, 0, tensor, early=True)
+        return Shard(name, 0, tensor, early=True, replica=self.part.replica)
 
 
 def unwrapped(chunk: torch.nn.Module) -> torch.nn.Module:
@@ -83,14 +83,15 @@ def _module_shards(place: Place) -> Iterator[Shard]:
     for key, weight in module._parameters.items():
         if weight is not None:
             held = _holders(weight, part)
-            yield Shard(f"{held.name}/{path}{key}", 0, weight, held.copies)
+            yield Shard(f"{held.name}/{path}{key}", 0, weight, held.copies, replica=held.replica)
     for key, buffer in module._buffers.items():
         if buffer is None:
             continue
         if key == "expert_bias" and hasattr(module, "_maintain_float32_expert_bias"):
             # A new 16-bit model has it in 16 bits until its first pass. Replicas agree on it.
             module._maintain_float32_expert_bias()
-            yield Shard(f"{part.name}/{path}{key}", 0, buffer, part.copies, early=True)
+            name = f"{part.name}/{path}{key}"
+            yield Shard(name, 0, buffer, part.copies, early=True, replica=part.replica)
         elif key not in module._non_persistent_buffers_set or not RECOMPUTED.search(key):
             yield place.own(key, buffer)
 

@@ -1,5 +1,6 @@
 """An optimizer's count of steps, loss scale and settings, whichever weights it has."""
 
+import contextlib
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from megatron_patches.distributed.collectives import exchange_device
 
 _GROUP_IDENTITY = ("wd_mult", "lr_mult", "is_expert_parallel", "is_decoupled_lr", "default_config")
+# The scheduler reads these from a group before its own.
+_GROUP_SCHEDULE = ("max_lr", "min_lr", "start_wd", "end_wd")
 
 
 def capture_scalars(optimizers: Sequence[Any]) -> dict[str, Any]:
@@ -43,6 +46,19 @@ def restore_scalars(optimizers: Sequence[Any], scalars: dict[str, Any]) -> None:
     for kind, scaler in _scalers(optimizers):
         if scale := scales.get(kind) or next(iter(scales.values()), None):
             scaler.load_state_dict(scale)
+
+
+@contextlib.contextmanager
+def keeping_schedule(optimizers: Sequence[Any]) -> Iterator[None]:
+    """Load a state in this, and the learning rates stay those that the arguments gave."""
+
+    def groups() -> list[dict[str, Any]]:
+        return [group for each in optimizers for group in each.optimizer.param_groups]
+
+    given = [{key: group[key] for key in _GROUP_SCHEDULE if key in group} for group in groups()]
+    yield
+    for group, values in zip(groups(), given, strict=True):
+        group.update(values)
 
 
 def _is_plain(value: Any) -> bool:

@@ -61,19 +61,20 @@ def with_optimizer(whole: list[Shard], optimizer: Any, scaled: ScaledMoments) ->
         for weight, master, start in stepped(part):
             if id(weight) not in named:
                 raise ValueError("the optimizer steps a tensor that the model does not hold")
-            name, copies = named[id(weight)].name, named[id(weight)].copies
+            held = named[id(weight)]._replace(start=start, tensor=master)
             if id(weight) in owned:
-                copies = 1
-                shards.append(Shard(name, 0, weight))
+                held = held._replace(copies=1, replica=0)
+                shards.append(Shard(held.name, 0, weight))
             elif distributed:
-                copies = max(1, copies // sharers)
+                copies, replica = max(1, held.copies // sharers), held.replica // sharers
+                held = held._replace(copies=copies, replica=replica)
             has_master = master.dtype != weight.dtype
             if has_master:
-                shards.append(Shard(f"{name}/master", start, master, copies))
+                shards.append(held._replace(name=f"{held.name}/master"))
             if distributed and not (has_master and _is_quantized(part, weight)):
                 own = weight.detach().view(-1)[start : start + master.numel()]
-                shards.append(Shard(name, start, own, copies))
-            shards += _state_shards(part, Shard(name, start, master, copies), scaled)
+                shards.append(held._replace(tensor=own))
+            shards += _state_shards(part, held, scaled)
     return [shard for shard in whole if id(shard.tensor) not in sliced] + shards
 
 
@@ -90,7 +91,7 @@ def _state_shards(optimizer: Any, master: Shard, scaled: ScaledMoments) -> Itera
         # A copy is taken early, so that its memory is free again for the passes.
         if is_copy := scaled.is_scaled(inner, key):
             value = scaled.unscaled(inner, master.tensor, key)
-        yield Shard(name, master.start, value, master.copies, early=is_copy)
+        yield master._replace(name=name, tensor=value, early=is_copy)
 
 
 def _is_quantized(optimizer: Any, weight: torch.Tensor) -> bool:

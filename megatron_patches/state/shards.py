@@ -19,6 +19,8 @@ class Shard(NamedTuple):
     """How many replicas hold it."""
     early: bool = False
     """A forward or backward pass may change it, so a snapshot cannot copy it while they run."""
+    replica: int = 0
+    """Which of its holders this rank is, counted from 0."""
 
     @property
     def span(self) -> Span:

@@ -5,8 +5,6 @@ Snapshots, memory restarts and live moves differ only in when this is done, and 
 
 import contextlib
 import functools
-import io
-import pickle
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -14,17 +12,25 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from failslow.protocol.snapshots import Part, SnapshotId
+from failslow.errors import UserError
+from failslow.protocol.snapshots import Part, SnapshotId, Source
 from failslow.protocol.worker_messages import Assignment
 from failslow.storage import snapshots as files
 from failslow.system.background import Background
-from megatron_patches.distributed.collectives import exchange_device, on_any_rank, total
+from megatron_patches.distributed.collectives import (
+    exchange_device,
+    gather_json,
+    on_any_rank,
+    total,
+)
 from megatron_patches.emulation.idle_time import IdleTime
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.state.buffer import Buffer
-from megatron_patches.state.checksum import MODULUS, checksum
+from megatron_patches.state.checksum import MODULUS
 from megatron_patches.state.gathering import fill
+from megatron_patches.state.lineage import Lineage, as_definition, differences
 from megatron_patches.state.shards import Shard, ShardSet
+from megatron_patches.state.snapshot_header import Header, Record, Sums
 from megatron_patches.state.transports.memory_folder import MemoryFolder, Pace
 
 # For the table, the alignment and the record.
@@ -47,6 +53,10 @@ def bytes_needed(state: State) -> int:
     return _SPARE_BYTES + sum(each.tensor.nbytes + _SPARE_BYTES_A_SHARD for each in state.shards())
 
 
+def refusal(assignment: Assignment, snapshot: SnapshotId, why: str) -> UserError:
+    return UserError(files.unfit(assignment.job.ckpt_dir, snapshot.step, why))
+
+
 def _for_the_copy(shard: Shard) -> Shard:
     """Its thread gets tensor objects of its own, as the trainer changes those of weights."""
     tensor = shard.tensor.detach()
@@ -56,10 +66,9 @@ def _for_the_copy(shard: Shard) -> Shard:
 class Snapshots:
     """One rank's. Its slow work is done in order, in a thread and on a stream of its own."""
 
-    def __init__(self, assignment: Assignment, identity: dict[str, Any], storable: bool) -> None:
-        """A snapshot loads only into a job of the same `identity`."""
+    def __init__(self, assignment: Assignment, lineage: Lineage, storable: bool) -> None:
         self._assignment, self._storable, self._rank = assignment, storable, dist.get_rank()
-        self._identity = identity
+        self.lineage = lineage
         self._gpu = exchange_device().index
         folder = files.in_memory(assignment.memory_folder)
         places = files.places(folder, assignment.place_on_node(self._rank))
@@ -85,12 +94,14 @@ class Snapshots:
 
         return self._thread.submit(work)
 
-    def free(self) -> None:
+    def free(self, spared: int = 0) -> None:
+        """So many buffers stay, empty."""
         self.kept = self.latest = None
-        for buffer in self._buffers.values():
+        for index, buffer in enumerate(self._buffers.values()):
             # At once, or a crash could find some ranks' parts still there and use them later.
             files.withdraw(buffer.path)
-            self._thread.submit(buffer.delete)
+            if index >= spared:
+                self._thread.submit(buffer.delete)
 
     def take(
         self,
@@ -107,9 +118,7 @@ class Snapshots:
         self.latest = SnapshotId(self._assignment.launch.generation, step)
         details = {"layers": layers, "previous": self.kept, "handed_over": handed_over}
         part = self._part(self.latest).model_copy(update=details)
-        packed = io.BytesIO()
-        torch.save((self._identity, progress, state.scalars()), packed)
-        record = self._own("record", torch.frombuffer(packed.getbuffer(), dtype=torch.uint8))
+        record = self._own("record", Record(progress, state.scalars(), {}).pack())
         shards = list(map(_for_the_copy, state.shards()))
         facts = [len(record.tensor), state.has_optimizer_state()]
         if self._stream:
@@ -124,7 +133,10 @@ class Snapshots:
                     files.describe(path, part.model_copy(update={"handed_over": False}))
 
     def load(self, state: State, snapshot: SnapshotId) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Returns the `progress` and the scalars. Damage raises StateError, on all ranks."""
+        """Returns the `progress` and the scalars.
+
+        On all ranks, damage raises StateError, and another job's state raises UserError.
+        """
         assignment, rank = self._assignment, self._rank
         stored = files.stored_on(assignment.job.ckpt_dir, snapshot.step, assignment.node_of(rank))
         # The checkpoint folder may block, and is needed only for an earlier run's snapshot.
@@ -133,35 +145,63 @@ class Snapshots:
         memory = MemoryFolder(
             self._part(snapshot), self._holder(snapshot), None if is_here else stored
         )
+        version = self._check_lineage(next(iter(memory.parts.values()), None), snapshot)
         # The header tells what room to make for the rest.
-        header = torch.zeros(3, dtype=torch.int64, device="cpu")
-        fill(ShardSet([self._own("header", header)]), memory, assignment)
-        expected, record_bytes, has_optimizer_state = header.tolist()
-        if on_any_rank(not 0 < record_bytes < _LONGEST_RECORD):
+        numbers = torch.zeros(Header.length(version), dtype=torch.int64, device="cpu")
+        fill(ShardSet([self._own("header", numbers)]), memory, assignment)
+        header = Header.read(numbers.tolist(), version)
+        if on_any_rank(not 0 < header.record_bytes < _LONGEST_RECORD):
             raise StateError("The state in memory is not as it was written")
-        if on_any_rank(bool(has_optimizer_state)):
+        if on_any_rank(bool(header.has_optimizer_state)):
             state.make_optimizer_state()
-        record = self._own("record", torch.empty(record_bytes, dtype=torch.uint8, device="cpu"))
-        fill(ShardSet([record, *state.shards()]), memory, assignment)
-        state.finish_loading()
-        if total((checksum([record, *state.shards()]) - expected) % MODULUS) % MODULUS:
-            raise StateError("The checksum of the state differs from that before it was copied")
-        try:
-            identity, progress, scalars = torch.load(
-                io.BytesIO(record.tensor.numpy().data), weights_only=True, map_location="cpu"
-            )
-        except pickle.UnpicklingError as error:
-            raise StateError(
-                "The state in memory holds more than tensors and plain values"
-            ) from error
-        if on_any_rank(identity != self._identity):
-            raise StateError(f"It is from a job with other settings: {identity}")
+        packed = torch.zeros(header.record_bytes, dtype=torch.uint8, device="cpu")
+        record = self._own("record", packed)
+        if version == 1:
+            fill(ShardSet([record]), memory, assignment)
+        with self._as_format_1(packed, snapshot) if version == 1 else contextlib.nullcontext():
+            fill(ShardSet([record, *state.shards()]), memory, assignment)
+            state.finish_loading()
+            errors = header.errors(Sums.of([record, *state.shards()]), version)
+            if any(total(error % MODULUS) % MODULUS for error in errors):
+                raise StateError("The checksum of the state differs from that before it was copied")
+        progress, scalars, _ = Record.unpack(packed, version)
         state.restore_scalars(scalars)
         return progress, scalars
 
+    def _check_lineage(self, part: Part | None, snapshot: SnapshotId) -> int:
+        """`part` is any that this node has. Returns the snapshot's format."""
+        lineage, inherited = self.lineage, self._assignment.launch.inherited
+        own = part and (part.format, lineage.differences(part, inherited), part.origin.source)
+        # A node's ranks all see the same, and a large job need not hear it from each.
+        said = gather_json(None if self._assignment.place_on_node(self._rank) else own)
+        version, different, source = max(filter(None, said), default=(2, [], Source()))
+        if different:
+            raise refusal(self._assignment, snapshot, "; ".join(different))
+        if version > 1:
+            lineage.origin = lineage.origin.model_copy(update={"source": Source(*source)})
+        return version
+
+    @contextlib.contextmanager
+    def _as_format_1(self, packed: torch.Tensor, snapshot: SnapshotId) -> Iterator[None]:
+        """It says little about its job, so what does not load may well be another model."""
+        different: list[str] = []
+        with contextlib.suppress(Exception):  # The checksum will tell that it is damaged.
+            ours = {"ckpt_step": self.lineage.origin.ckpt_step} | self.lineage.definition
+            theirs = Record.unpack(packed, 1).settings
+            if ours["ckpt_step"] is None:
+                theirs.pop("ckpt_step", None)
+            different = differences(as_definition(theirs), as_definition(ours))
+        if different := max(gather_json(different)):
+            raise refusal(self._assignment, snapshot, "; ".join(different))
+        try:
+            yield
+        except StateError as error:
+            why = f"it is damaged, or of another model. {error}"
+            raise refusal(self._assignment, snapshot, why) from error
+
     def _write(self, part: Part, shards: list[Shard], facts: list[int]) -> None:
         with self._side_stream():
-            facts = [checksum(self._paced(shards)), *facts]
+            facts = [*Sums.of(shards, self._paced), *facts]
             header = self._own("header", torch.tensor(facts, device="cpu"))
             elsewhere = self._is_on_another_node()
             unique = [header, *(shard for shard in shards if not elsewhere(shard))]
@@ -196,9 +236,15 @@ class Snapshots:
         return next(buffer for path, buffer in self._buffers.items() if path != others)
 
     def _part(self, snapshot: SnapshotId) -> Part:
-        world_size, rank = dist.get_world_size(), self._rank
-        return Part(snapshot=snapshot, rank=rank, world_size=world_size, storable=self._storable)
+        return Part(
+            snapshot=snapshot,
+            rank=self._rank,
+            world_size=dist.get_world_size(),
+            origin=self.lineage.origin,
+            definition=self.lineage.definition,
+            storable=self._storable,
+        )
 
     def _own(self, what: str, tensor: torch.Tensor) -> Shard:
         """It stays with the rank, whichever layers that gets."""
-        return Shard(f"rank{self._rank}/{what}", 0, tensor)
+        return Shard(f"rank{self._rank}/{what}", 0, tensor, replica=1)

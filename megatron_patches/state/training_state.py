@@ -1,13 +1,19 @@
 """All that a rank needs to train on: its named shards, and a few values that stay with it."""
 
+import zlib
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
 from megatron_patches.state import freeing, inventory
 from megatron_patches.state.names import find_places, model_shards, unwrapped
-from megatron_patches.state.optimizer_scalars import capture_scalars, restore_scalars
+from megatron_patches.state.optimizer_scalars import (
+    capture_scalars,
+    keeping_schedule,
+    restore_scalars,
+)
 from megatron_patches.state.optimizer_shards import gather_weights, unchained, with_optimizer
 from megatron_patches.state.rng import capture_rng, restore_rng
 from megatron_patches.state.shards import Shard
@@ -73,6 +79,14 @@ class TrainingState:
     def size(self) -> int:
         return sum(shard.tensor.nbytes for shard in self.shards())
 
+    def shapes(self) -> int:
+        """Over all ranks, it adds up to a number that tells one model's weights from another's."""
+        return sum(
+            zlib.crc32(f"{each.name} {each.tensor.dtype} {tuple(each.tensor.shape)}".encode())
+            for each in model_shards(self._places)
+            if isinstance(each.tensor, torch.nn.Parameter) and not each.replica
+        )
+
     def saved_size(self) -> int:
         """This rank's share of a checkpoint, which holds what replicas have in common once."""
         return sum(shard.tensor.nbytes // shard.copies for shard in self.shards())
@@ -96,6 +110,9 @@ class TrainingState:
     def scalars(self) -> dict[str, Any]:
         """The rest of the state, which stays with the rank whichever layers it gets."""
         return capture_scalars(self._optimizers) | {"rng": capture_rng()}
+
+    def keeping_schedule(self) -> AbstractContextManager[None]:
+        return keeping_schedule(self._optimizers)
 
     def restore_scalars(self, scalars: dict[str, Any]) -> None:
         """On all ranks together."""

@@ -48,8 +48,8 @@ def test_it_finds_a_successor_that_forgets_a_stop(monkeypatch):
 def test_it_finds_a_read_error_that_is_taken_for_an_empty_folder(monkeypatch):
     choose = resume.choose
 
-    def hasty(capabilities, store, event_log):
-        return resume.Resume() if store.trouble else choose(capabilities, store, event_log)
+    def hasty(capabilities, store, *rest):
+        return resume.Resume() if store.trouble else choose(capabilities, store, *rest)
 
     monkeypatch.setattr(resume, "choose", hasty)
     assert "older than" in next(broken_rules())

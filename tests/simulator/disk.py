@@ -16,7 +16,7 @@ class Disk:
         self.trouble = ""
         self.manifests, self.rotten = {}, set()
         self.fence, self.names = 0, set()
-        self.aside = False
+        self.aside, self.tracked, self.run = False, None, None
 
     def _read(self):
         if self.trouble == "unreadable":
@@ -31,7 +31,7 @@ class Disk:
 
     def delete(self):
         self.manifests, self.rotten, self.fence, self.names = {}, set(), 0, set()
-        self.aside = False
+        self.aside, self.tracked, self.run = False, None, None
 
     def publish(self, generation, step, launch, any_split):
         """As the workers do. Returns why it failed."""
@@ -46,6 +46,7 @@ class Disk:
             any_split=any_split,
         )
         self.rotten.discard(step)
+        self.tracked = step
         return None
 
     def steps(self):
@@ -75,10 +76,26 @@ class Disk:
         return self.aside
 
     def tracker(self):
-        return str(max(self.steps())) if self.steps() else None
+        return None if self.tracked_step() is None else str(self.tracked)
+
+    def tracked_step(self):
+        self._read()
+        return self.tracked
 
     def track(self, step):
         self._write()
+        self.tracked = step
+
+    def run_id(self):
+        self._read()
+        return self.run
+
+    def write_run_id(self, run):
+        self._write()
+        self.run = run
+
+    def snapshot_steps(self):
+        return []
 
     def steps_in_parts(self):
         return []

@@ -16,7 +16,7 @@ from failslow.protocol.reports import (
     Stopped,
     Workers,
 )
-from failslow.protocol.snapshots import SnapshotId
+from failslow.protocol.snapshots import SnapshotId, Stored
 from tests.simulator.memory import Memory, complete, make_room
 
 SAVE_INTERVAL = 4
@@ -132,6 +132,7 @@ class Agent:
                 shm_room=1 << 40,
                 memory_room=1 << 40,
                 snapshots=self.memory.holdings(self.world.job.nnodes),
+                stored=order.store and Stored(order=order.store_id),
                 signal=self.signal,
                 leaving=leaving,
                 workers=self._workers(group) if group else Workers(),
@@ -198,7 +199,7 @@ class Run:
         elif self._writing:
             self._writing = not self._write(agents, handed_over=False)
         elif finished or self._vote == Stop.SAVE:
-            self._stop_on_disk(finished, all(agent.order.new_split for agent in agents))
+            self._stop_on_disk(finished)
         elif self._vote == Stop.HAND_OVER:
             return self._hand_over(agents)
         elif self._move:
@@ -210,7 +211,7 @@ class Run:
         self._vote = Stop.NO if deaf else max(agent.stop for agent in agents)
 
     def _load(self):
-        world, resume, layers = self.world, self.launch.resume, self.launch.plan.layers
+        world, resume = self.world, self.launch.resume
         first, manifest = self.groups[0], world.disk.manifests.get(resume.step)
         if resume.snapshot:
             memories = [group.agent.memory for group in self.groups.values()]
@@ -221,9 +222,6 @@ class Run:
                 return first.fail("The checkpoint cannot be read", "storage")
             if resume.step in world.disk.rotten:
                 return first.fail("It is not as it was saved", "state")
-            assert manifest.any_split or manifest.plan.layers == layers, (
-                "it loads at no other split"
-            )
         self.info = world.trainer_info(self.launch)
         self.launch = self.launch.model_copy(update={"plan": self.info.plan})
 
@@ -259,9 +257,9 @@ class Run:
         self._tell(failed or events.CheckpointSaved("Saved", step=self.step, seconds=0))
         return problem
 
-    def _stop_on_disk(self, finished, new_split):
+    def _stop_on_disk(self, finished):
         self.phase = "save"
-        if not (problem := self._save(self.world.any_split or new_split)):
+        if not (problem := self._save(self.world.any_split)):
             self._outcome = Stopped(step=self.step, state="disk", finished=finished)
         elif self._vote:
             self._tell(events.StopDeclined(problem, step=self.step))

@@ -13,10 +13,12 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from failslow.protocol.snapshots import SnapshotId
+from failslow.errors import UserError
+from failslow.protocol.snapshots import Origin, SnapshotId
 from failslow.storage import snapshots as files
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.state.checksum import MODULUS, checksum
+from megatron_patches.state.lineage import Lineage
 from megatron_patches.state.shards import Shard
 from megatron_patches.state.snapshot_cost import SnapshotCost
 from megatron_patches.state.snapshots import Snapshots
@@ -40,7 +42,9 @@ def state_of(layers, filled=True, **fields):
 
 
 def snapshots_of(folder, rank, generation, identity="model", **options):
-    return Snapshots(assignment(folder, rank, generation, **options), {"is": identity}, True)
+    return Snapshots(
+        assignment(folder, rank, generation, **options), Lineage({"name": identity}, Origin()), True
+    )
 
 
 def take(folder, rank, state, progress=None):
@@ -82,11 +86,20 @@ def refuse_damage(rank, folder):
     take(folder, rank, state_of([rank]))
     with pytest.raises(StateError, match="The state in memory lacks layer9"):
         load(9 if rank == 2 else rank)
-    with pytest.raises(StateError, match="other settings"):
+    with pytest.raises(UserError, match="name is model there and another model here"):
         load(identity="another model")
     path, part = own_file(folder, rank)
     header = -(-part.table_bytes // 64) * 64
-    for offset in (0, 5, header, header + 8, header + 15, header + 200, part.size - 100):
+    for offset in (
+        0,
+        5,
+        header,
+        header + 8,
+        header + 16,
+        header + 23,
+        header + 200,
+        part.size - 100,
+    ):
         for damaged in (True, False):
             dist.barrier()
             if rank == 3:

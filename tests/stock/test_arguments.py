@@ -153,7 +153,17 @@ def test_megatrons_own_checkpoint_is_loaded_unless_the_script_names_another(prep
         ({"use_precision_aware_optimizer": True}, ""),
         ({"ckpt_format": "torch"}, ""),
         ({"ckpt_format": "torch", "dataloader_type": "external"}, "handover repartition"),
-        ({"ckpt_format": "torch", "no_save_optim": True}, "save repartition"),
+        ({"ckpt_format": "torch", "no_save_optim": True}, "save"),
+        ({"use_distributed_optimizer": True, "cuda_graph_impl": "local"}, "repartition"),
+        ({"use_distributed_optimizer": True, "cuda_graph_impl": "local", "save": None}, "save"),
+        (
+            {
+                "use_distributed_optimizer": True,
+                "cuda_graph_impl": "local",
+                "dist_ckpt_optim_fully_reshardable": True,
+            },
+            "",
+        ),
         ({"save": None}, "save"),
         (
             {"save": None, "dataloader_type": "external"},
@@ -166,7 +176,7 @@ def test_refusals(prepare, values, refused):
     arguments = prepare(layers=(3, 5), **values)
     assert set(arguments.refusals) == set(refused.split())
     assert all(reason in describe(arguments.refusals) for reason in arguments.refusals.values())
-    assert (arguments.layers == ()) == ("repartition" in refused)
+    assert arguments.wanted_layers == ((4, 4) if "repartition" in refused else (3, 5))
 
 
 @pytest.mark.parametrize(
@@ -186,3 +196,66 @@ def test_refusals(prepare, values, refused):
 )
 def test_only_the_transformer_layers_of_a_layout_move(prepare, values, layers, layout):
     assert prepare(layers=layers, **values).args.pipeline_model_parallel_layout == layout
+
+
+@pytest.mark.parametrize(
+    ("values", "layers"),
+    [
+        ({"virtual_pipeline_model_parallel_size": 2}, (2, 2, 2, 2)),
+        ({"decoder_first_pipeline_num_layers": 3}, (3, 5)),
+        (
+            {"decoder_last_pipeline_num_layers": 2, "virtual_pipeline_model_parallel_size": 2},
+            (3, 1, 3, 1),
+        ),
+        ({"num_layers": 7, "account_for_embedding_in_pipeline_split": True}, (3, 4)),
+        ({"num_layers": 7, "account_for_loss_in_pipeline_split": True}, (4, 3)),
+        ({"pipeline_model_parallel_layout": "Ett|t*6L"}, (2, 6)),
+    ],
+)
+def test_the_scripts_own_split_is_known_before_it_is_built(prepare, values, layers):
+    assert prepare(**values).own_layers == layers
+
+
+@pytest.mark.parametrize(
+    ("resume", "built"), [(Resume(), ()), (Resume(source="snapshot", step=3), (3, 5))]
+)
+def test_a_job_with_tied_checkpoints_loads_them_at_its_own_split(prepare, resume, built):
+    arguments = prepare(layers=(3, 5), resume=resume, use_distributed_optimizer=True)
+    assert (arguments.layers, arguments.wanted_layers) == (built, (3, 5))
+
+
+def tied(folder, layers, file="mp_rank_00_000/model_optim_rng.pt"):
+    (path := CheckpointStore(folder).path(5)).mkdir(parents=True)
+    (folder / TRACKER).write_text("5")
+    files = {file: {"size": 1, "crc32": None}}
+    manifest = Manifest(
+        step=5, model={}, layout=Topology(pp=2), plan=Plan(layers), files=files, any_split=False
+    )
+    (path / MANIFEST).write_text(manifest.model_dump_json())
+    return str(folder)
+
+
+@pytest.mark.parametrize("flag", ["load", "pretrained_checkpoint"])
+def test_another_runs_tied_checkpoint_is_read_at_its_split(prepare, tmp_path, flag):
+    arguments = prepare(**{flag: tied(tmp_path / "old", (5, 3))}, finetune=True)
+    assert (arguments.layers, arguments.wanted_layers) == ((5, 3), (4, 4))
+
+
+def test_weights_with_global_names_load_at_any_split(prepare, tmp_path):
+    folder = tied(tmp_path / "old", (5, 3), "metadata.json")
+    assert prepare(load=folder, finetune=True).layers == ()
+    assert prepare(load=folder).layers == (5, 3)
+
+
+@pytest.mark.parametrize(
+    ("layers", "values", "advice"),
+    [
+        ((5, 3), {"dataloader_type": "external"}, r"layout 'Et\*5\|t\*3L'"),
+        ((5, 2, 1), {}, "that run's pipeline settings"),
+    ],
+)
+def test_a_tied_checkpoint_that_would_be_misread_is_refused(
+    prepare, tmp_path, layers, values, advice
+):
+    with pytest.raises(UserError, match=advice):
+        prepare(load=tied(tmp_path / "old", layers), finetune=True, **values)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
 
+from failslow.config.settings import TrainerSettings
 from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.worker_messages import Ready
@@ -53,6 +54,13 @@ def _is_readable(cache: Path) -> bool:
     return reading.done() and not reading.exception() and reading.result()
 
 
+def _definition(settings: TrainerSettings) -> dict[str, object]:
+    """The tokenizer's files count only by their names, as mounts differ between nodes."""
+    files = (settings.tokenizer_model, settings.vocab_file, settings.merge_file)
+    tokenizer = " ".join(file.name for file in files if file) or "none"
+    return settings.model_identity() | {"seed": settings.seed, "the tokenizer": tokenizer}
+
+
 class Run:
     def __init__(self, channel: Channel) -> None:
         job, self._launch = channel.assignment.job, channel.assignment.launch
@@ -77,8 +85,7 @@ class Run:
 
         self._train_set, self._valid_set = data.build_datasets(self._settings, cache)
         self._saves = Saves(self._session)
-        identity = self._settings.model_identity() | self._topology.as_layout()
-        self._keeper = StateKeeper(self._session, identity, storable=True)
+        self._keeper = StateKeeper(self._session, _definition(self._settings), storable=True)
         self._build(self._launch.plan.layers, initialise=not in_memory)
         self._step = self._consumed_samples = self._skipped_steps = 0
         self._resume()
@@ -117,7 +124,7 @@ class Run:
         self._keeper.guard_updates(self._optimizer)
 
     def _move(self) -> None:
-        self._restore(self._keeper.finish_move(self._build))
+        self._restore(self._keeper.finish_move(self._build, self._layers))
         held, info = layers_held([self._model]), self._trainer_info()
         self._session.channel.send(
             Ready(trainer_info=info, layers=held, state_bytes=self._state_bytes)
@@ -174,7 +181,9 @@ class Run:
         resume = self._launch.resume
         if resume.source != "nothing":
             self._restore(
-                self._keeper.resume() if resume.snapshot else self._saves.load(resume.step)
+                self._keeper.resume(new_schedule=True)
+                if resume.snapshot
+                else self._saves.load(resume.step)
             )
             if not state_is_finite([self._model], self._optimizer):
                 raise StateError("its weights or their moments are not finite")

@@ -11,6 +11,8 @@ from megatron.core.dist_checkpointing.mapping import ShardedObject
 from failslow.topology.split import Plan
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.checkpoints import Publisher, skip_manager_process
+from megatron_patches.state.optimizer_scalars import keeping_schedule
+from megatron_patches.state.optimizer_shards import unchained
 from megatron_patches.state.rng import capture_rng, restore_rng
 
 
@@ -40,7 +42,8 @@ class Saves:
         if type(self._optimizer.optimizer).__module__.startswith("torch."):
             # Megatron 0.16 leaves the count out while it is 0, and PyTorch's Adam needs it.
             adam["state"].setdefault("common_step", torch.tensor(0.0))
-        self._optimizer.load_state_dict(loaded["optimizer"])
+        with keeping_schedule(list(unchained(self._optimizer))):
+            self._optimizer.load_state_dict(loaded["optimizer"])
         if with_rng:
             restore_rng(loaded["rng"])
         self._saved_step = step

@@ -4,17 +4,20 @@ import re
 import shlex
 from argparse import Namespace
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from failslow.config.job import Job
 from failslow.config.script import argument
 from failslow.errors import UserError
+from failslow.protocol.snapshots import Source
 from failslow.protocol.worker_messages import Assignment
 from failslow.storage.checkpoints import TRACKER, CheckpointStore
 from failslow.storage.files import patiently
-from megatron_patches.adapters.megatron_lm import remedies
-from megatron_patches.distributed.pipeline_layout import pipeline_layout, usual_parts
+from megatron_patches.adapters.megatron_lm import definition, own_split, remedies
+from megatron_patches.distributed.pipeline_layout import pipeline_layout
 
 # Megatron wants an interval with --save, and this one never comes.
 _NEVER = 10**9
@@ -46,12 +49,6 @@ _FIRST_START_ONLY = (
     "load_main_params_from_ckpt",
     "moe_use_upcycling",
 )
-_OWN_SPLIT = (
-    "decoder_first_pipeline_num_layers",
-    "decoder_last_pipeline_num_layers",
-    "account_for_embedding_in_pipeline_split",
-    "account_for_loss_in_pipeline_split",
-)
 
 
 def fits(counts: Sequence[int], parts: int, total: int | None) -> bool:
@@ -82,7 +79,15 @@ class Arguments:
         self.refusals = remedies.Refusals()
         self.layers: tuple[int, ...] = ()
         """The split that Megatron was told to build, if not its own."""
+        self.own_layers: tuple[int, ...] = ()
+        """The script's own split. Empty with one stage."""
+        self._own_flags: dict[str, Any] = {}
+        """The arguments that give it."""
+        self.wanted_layers: tuple[int, ...] = ()
+        """The split to train at, which may differ from that at which the checkpoint loads."""
         self._other_parts: list[list[str]] = []
+        self.definition: dict[str, Any] = {}
+        self.source = Source()
         self.resumes_after: int | None = None
         """The step of the checkpoint of ours that Megatron was told to load."""
         self.identity = {"ckpt_step": args.ckpt_step}
@@ -107,6 +112,9 @@ class Arguments:
                 self._set("save_interval", args.save_interval or _NEVER)
         for name in ("save", "load"):
             setattr(args, name, getattr(args, name) or defaults.get(name))
+        # A restart from memory must not wait for a disk.
+        reads_disk = self._launch.inherited or not self._launch.resume.snapshot
+        self.source = definition.source(args, reads_disk)
         if self._launch.resume.snapshot:
             # The disk is not needed, and may not be there.
             for name in _FIRST_START_ONLY:
@@ -118,22 +126,43 @@ class Arguments:
     def after_validation(self) -> None:
         args, stages = self.args, self.args.pipeline_model_parallel_size
         self.refusals = remedies.from_arguments(args, self._assignment)
-        if "repartition" in self.refusals or stages == 1:
-            return
+        self.definition = definition.define(args)
         chunks = stages * (args.virtual_pipeline_model_parallel_size or 1)
-        self._other_parts = _other_parts(args, chunks)
-        layers = self._launch.plan.layers
-        own_split = any(getattr(args, n) for n in (*_OWN_SPLIT, "pipeline_model_parallel_layout"))
-        # A saved plan may date from other arguments. Only a script's own split has empty chunks.
-        if (len(layers), sum(layers)) != (chunks, args.num_layers) or not (
-            own_split or all(layers)
-        ):
+        from_memory = bool(self._launch.resume.snapshot)
+        tied_to = () if from_memory else own_split.of_checkpoint(args, chunks)
+        if stages == 1:
             return
-        self.layers = layers
-        if own_split or len(set(layers)) > 1:
-            self._set("pipeline_model_parallel_layout", self.layout(layers))
-            for name in _OWN_SPLIT:
+        self._other_parts = own_split.other_parts(args, chunks)
+        self.own_layers = self.wanted_layers = own = own_split.layers(args, chunks)
+        names = (*own_split.FLAGS, "pipeline_model_parallel_layout")
+        self._own_flags = {name: getattr(args, name) for name in names}
+        planned = self._launch.plan.layers
+        # A saved plan may date from other arguments. Only a script's own split has empty chunks.
+        fitting = (len(planned), sum(planned)) == (chunks, args.num_layers)
+        if fitting and "repartition" not in self.refusals:
+            self.wanted_layers = planned if all(planned) or not all(own) else own
+        loads_at_own = own_split.ties(args) and not from_memory
+        first = tied_to or (own if loads_at_own else self.wanted_layers)
+        if first != own:
+            if tied_to and ("handover" in self.refusals or getattr(args, "nccl_ub", False)):
+                raise self.cannot_leave(first, "it cannot move its layers in memory")
+            self.layers = first
+            self._set("pipeline_model_parallel_layout", self.layout(first))
+            for name in own_split.FLAGS:
                 self._drop(name)
+
+    def with_own_split(self) -> AbstractContextManager[object]:
+        """Save in this. A checkpoint holds the arguments, and they are to be the user's."""
+        flags = self._own_flags
+        return mock.patch.multiple(self.args, **flags) if flags else nullcontext()
+
+    def cannot_leave(self, layers: Sequence[int], why: str) -> UserError:
+        """For a checkpoint that is tied to a split other than the script's own."""
+        return UserError(
+            f"The checkpoint loads only with the layers {list(layers)}, and this job cannot go "
+            f"from there to its own: {why}. Give the script --pipeline-model-parallel-layout "
+            f"{shlex.quote(self.layout(layers))} in place of its own split."
+        )
 
     def layout(self, layers: Sequence[int]) -> str:
         """All but the transformer layers stays where the script put it."""
@@ -199,17 +228,6 @@ class Arguments:
         if value := getattr(self.args, name, None):
             setattr(self.args, name, False if value is True else None)
         return bool(value)
-
-
-def _other_parts(args: Namespace, chunks: int) -> list[list[str]]:
-    """What each chunk holds, by the script's own settings."""
-    if not args.pipeline_model_parallel_layout:
-        return usual_parts(chunks, args.mtp_num_layers or 0)
-    # Hooks import this file also for releases that lack it.
-    from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
-
-    parsed = PipelineParallelLayerLayout.parse_str_to_list(args.pipeline_model_parallel_layout)
-    return [[part.name for part in chunk] for chunk in parsed]
 
 
 def _flag(name: str) -> str:

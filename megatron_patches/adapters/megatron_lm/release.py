@@ -14,6 +14,7 @@ from megatron.core.transformer.pipeline_parallel_layer_layout import PipelinePar
 from megatron.training import global_vars, training
 
 from failslow.config.megatron_release import release_of
+from megatron_patches.adapters.megatron_lm import own_split
 
 SKIPS_FROM = 0 if release_of(__version__) == "0.16" else 1
 FLOPS = "num_floating_point_operations_so_far"
@@ -24,18 +25,11 @@ _COUNTERS = (
     "consumed_valid_samples",
     FLOPS,
 )
-# Other ways to give a split, which Megatron refuses beside a layout: in the arguments, and then
-# in a model's config.
-OWN_SPLIT = (
-    "decoder_first_pipeline_num_layers",
-    "decoder_last_pipeline_num_layers",
-    "account_for_embedding_in_pipeline_split",
-    "account_for_loss_in_pipeline_split",
-)
+# Other ways to give a split in a model's config, which Megatron refuses beside a layout.
 _OWN_SPLIT_IN_CONFIG = (
     "num_layers_in_first_pipeline_stage",
     "num_layers_in_last_pipeline_stage",
-    *OWN_SPLIT[2:],
+    *own_split.FLAGS[2:],
 )
 # `train` puts the model's and the optimizer's methods here, and asserts that it finds none.
 _SET_BY_TRAIN = ("no_sync_func", "grad_sync_func", "param_sync_func", "grad_scale_func")
@@ -114,7 +108,10 @@ def prepare_rebuild(setup: Call, layout: str) -> None:
     place, since `pretrain` holds it too. The old model shares it, and cannot be used afterwards.
     """
     args = global_vars.get_args()
-    _set_layout(args, layout, OWN_SPLIT)
+    _set_layout(args, layout, own_split.FLAGS)
+    # With it, a save's worker may keep the first model's tensors, and write those again.
+    for holder in (args, checkpoint_settings()):
+        holder.ckpt_assume_constant_structure = False
     model_config = getattr(setup.arguments.get("cfg_container"), "model", None)
     if config := getattr(model_config, "transformer", None):
         parsed = PipelineParallelLayerLayout.from_str(layout, config.pipeline_model_parallel_size)
@@ -126,9 +123,9 @@ def prepare_rebuild(setup: Call, layout: str) -> None:
             setattr(config, name, None)
 
 
-def _set_layout(holder: Any, layout: Any, own_split: Sequence[str]) -> None:
+def _set_layout(holder: Any, layout: Any, flags: Sequence[str]) -> None:
     holder.pipeline_model_parallel_layout = layout
-    for name in own_split:
+    for name in flags:
         if value := getattr(holder, name):
             setattr(holder, name, False if value is True else None)
 

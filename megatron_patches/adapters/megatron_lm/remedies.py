@@ -6,6 +6,7 @@ from pathlib import Path
 
 from failslow.protocol.actions import REFUSABLE, Action
 from failslow.protocol.worker_messages import Assignment
+from megatron_patches.adapters.megatron_lm import own_split
 
 Refusals = dict[Action, str]
 
@@ -49,22 +50,10 @@ def from_arguments(args: Namespace, assignment: Assignment) -> Refusals:
             refuse(refusals, remedies, f"it {reason} ({name} is set)")
     if args.dataloader_type == "external":
         refuse(refusals, ["handover"], "only its own checkpoints hold its loader's position")
-    if (tied := tied_checkpoints(args)) and args.save and "save" in refusals:
-        # Nothing would tell a restart which split its last checkpoint was written at.
-        refuse(refusals, ["repartition"], f"{tied}, and {refusals['save']}")
     if args.non_persistent_ckpt_type == "local":
         refuse(refusals, ["repartition", "reassign"], "its local checkpoints are tied to ranks")
     conclude(refusals, args)
     return refusals
-
-
-def tied_checkpoints(args: Namespace) -> str:
-    """Why no save of this job can be loaded at another split, if so."""
-    if args.ckpt_format != "torch_dist":
-        return f"checkpoints in --ckpt-format {args.ckpt_format} do not load at another split"
-    if args.use_precision_aware_optimizer:
-        return "its precision-aware optimizer loads a checkpoint only at the split that wrote it"
-    return ""
 
 
 def moves_live(args: Namespace, refusals: Refusals) -> bool:
@@ -74,8 +63,10 @@ def moves_live(args: Namespace, refusals: Refusals) -> bool:
 
 
 def conclude(refusals: Refusals, args: Namespace) -> None:
-    if "handover" in refusals and (tied := tied_checkpoints(args)):
-        refuse(refusals, ["repartition"], f"{tied}, and {refusals['handover']}")
+    if (tied := own_split.ties(args)) and not moves_live(args, refusals):
+        # Each save would have to be made at the script's own split.
+        why = refusals.get("handover", "its model cannot be built anew in the running workers")
+        refuse(refusals, ["repartition"], f"{tied}, and {why}")
     if "save" in refusals and "handover" in refusals:
         refuse(refusals, _RESTARTS, f"{refusals['save']}, and {refusals['handover']}")
 

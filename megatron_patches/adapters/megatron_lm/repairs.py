@@ -5,10 +5,11 @@ import importlib.metadata
 import importlib.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from megatron.core import datasets, package_info
@@ -19,6 +20,7 @@ from megatron.training import checkpointing, initialize, training
 from megatron_patches.adapters.megatron_lm.release import Call
 from megatron_patches.emulation.cpu import redirect_cuda, report_one_device, returning
 from megatron_patches.patching.functions import require
+from megatron_patches.state.optimizer_shards import unchained
 
 Wrap = Callable[[Any, str, Callable[[Call], Any]], None]
 
@@ -127,3 +129,28 @@ def _set_states(call: Call) -> None:
         call.arguments["tensors"] = call.arguments["tensors"] | {"step": own["step"]}
     with torch.no_grad():
         call.proceed()
+
+
+@contextlib.contextmanager
+def keeping_padding(optimizer: Any) -> Iterator[None]:
+    """Make a save in the distributed optimizer's fully reshardable format inside this.
+
+    Up to 0.19, Megatron joins the buckets without their padding, and then cuts the parameters out
+    at offsets that count it. So all but the first bucket would be saved shifted.
+    """
+    buffers = [buffer for part in unchained(optimizer) for buffer in getattr(part, "buffers", ())]
+    with contextlib.ExitStack() as stack:
+        for holder in (each for buffer in buffers for each in (buffer, *buffer.buckets)):
+            whole = holder.grad_data.numel()
+            stack.enter_context(mock.patch.object(holder, "numel_unpadded", whole))
+        yield
+
+
+def keep_start_time(memory_folder: Path) -> None:
+    """--exit-duration-in-mins counts from the job's start, and not from each restart."""
+    mark = memory_folder / "megatron-started"
+    with contextlib.suppress(OSError):
+        with contextlib.suppress(FileExistsError):
+            mark.touch(exist_ok=False)
+            os.utime(mark, (training._TRAIN_START_TIME,) * 2)
+        training._TRAIN_START_TIME = min(training._TRAIN_START_TIME, mark.stat().st_mtime)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import gc
-import os
 from typing import Any
 
 import torch.distributed as dist
@@ -16,11 +15,20 @@ from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.orders import Stop
 from failslow.protocol.reports import Stopped
+from failslow.protocol.snapshots import SnapshotId
 from failslow.protocol.worker_messages import Ready
 from failslow.topology.split import Plan
-from megatron_patches.adapters.megatron_lm import loader_signals, release, remedies, survey
+from megatron_patches.adapters.megatron_lm import (
+    loader_signals,
+    own_split,
+    release,
+    remedies,
+    repairs,
+    survey,
+)
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.balance import Balance
+from megatron_patches.adapters.megatron_lm.layers import Layers
 from megatron_patches.adapters.megatron_lm.model import Model
 from megatron_patches.adapters.megatron_lm.release import FLOPS, Call
 from megatron_patches.adapters.megatron_lm.results import Results
@@ -32,6 +40,7 @@ from megatron_patches.runtime.divergence import DivergenceGuard, state_is_finite
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.checkpoints import skip_manager_process
 from megatron_patches.state.keeper import Progress, StateKeeper
+from megatron_patches.state.snapshots import refusal
 from megatron_patches.state.stopping import insist_on_saving, secure_state
 from megatron_patches.state.unset_weights import unset_weights
 
@@ -53,6 +62,7 @@ class Run:
     """Make one once the process groups exist."""
 
     _model: Model
+    _layers: Layers
 
     def __init__(self, channel: Channel, arguments: Arguments) -> None:
         self._arguments, self._args = arguments, arguments.args
@@ -77,20 +87,23 @@ class Run:
         self._saves = (
             None if "save" in self._refusals else Saves(self._session, arguments, self._plan)
         )
-        self._keep_start_time()
+        repairs.keep_start_time(channel.assignment.memory_folder)
 
     def setup_model_and_optimizer(self, call: Call) -> Any:
         with unset_weights() if self._from_memory else contextlib.nullcontext():
             model = self._model = Model(call, self._arguments, self._topology)
+        arguments, assignment = self._arguments, self._session.assignment
         if model.state:
-            storable = remedies.saves_in_ckpt_dir(self._args, self._session.assignment)
-            identity = self._arguments.identity | self._topology.as_layout()
-            self._keeper = StateKeeper(self._session, identity, storable)
-        elif self._from_memory:
-            raise StateError(f"This job cannot load it: {self._refusals['handover']}")
+            self._keeper = StateKeeper(
+                self._session,
+                arguments.definition,
+                remedies.saves_in_ckpt_dir(self._args, assignment),
+                ckpt_step=arguments.identity["ckpt_step"],
+                source=arguments.source,
+            )
         self._follow_model()
-        if self._keeper and self._from_memory:
-            self._restore(self._keeper.resume())
+        if self._resume.snapshot:
+            self._load_snapshot(self._resume.snapshot)
         resumed = self._from_memory or self._arguments.resumes_after is not None
         if resumed and not state_is_finite(model.chunks, model.optimizer):
             raise StateError("its weights or their moments are not finite")
@@ -101,6 +114,10 @@ class Run:
                 f"Megatron would go on after step {self._step}, though {self._args.save} holds "
                 f"step {self._arguments.resumes_after}. Let the script load from --load."
             )
+        self._layers = Layers(
+            self._session, arguments, model, self._keeper, self._rebuild, self._restore
+        )
+        self._layers.settle(self._step, self._progress)
         return model.built
 
     def load_checkpoint(self, call: Call) -> Any:
@@ -133,9 +150,16 @@ class Run:
             self._stop()
             timer.stop()
         while True:
+            self._layers.come_back()
             with contextlib.suppress(_LeaveLoop):
                 return self._enter_loop(call)
-            self._move()
+            # The loop starts it on entry, and counts the steps of its log line from there.
+            timer = global_vars.get_timers()("interval-time", log_level=0)
+            timer.stop()
+            timer.reset()
+            if self._layers.moving:
+                self._layers.finish_move()
+                self._tell_changes()
 
     def _enter_loop(self, call: Call) -> Any:
         session, model = self._session, self._model
@@ -157,6 +181,11 @@ class Run:
 
     def train_step(self, call: Call) -> Any:
         session, arguments = self._session, call.arguments
+        if self._layers.away:
+            # After a save at the top of the loop, as when the batch size grows.
+            self._step = arguments["iteration"]
+            self._layers.catch_up(self._progress())
+            raise _LeaveLoop
         self._balance.follow(session.micro_batches)
         if self._keeper:
             # The loop may have skipped steps since it last told its number.
@@ -194,17 +223,25 @@ class Run:
     def save_checkpoint(self, call: Call) -> Any:
         if self._results.rejected and not self._args.save:
             return None  # Megatron saves after a rejected result, even with no folder for it.
+        step, saves = call.arguments["iteration"], self._saves
         elsewhere = call.arguments.get("non_persistent_ckpt") or self._args.ckpt_convert_format
         with self._session.phase("save"):
             if self._guard:
-                self._guard.check_state(call.arguments["iteration"])
-            if self._saves and not elsewhere:
-                return self._saves.save(call, prunes=not self._results.rejected)
-            if self._saves:
-                self._saves.wait()
-                if not self._saves.can_write_elsewhere(call):
-                    return None
-            return call.proceed()
+                self._guard.check_state(step)
+            if saves and saves.has(step) and not elsewhere:
+                return None
+            if saves and elsewhere and not saves.can_write_elsewhere(call):
+                return None
+            # Megatron saves an upcycled or a converted model while it still sets the first one up.
+            if hasattr(self, "_layers"):
+                self._step, self._flops = step, call.arguments[FLOPS]
+                self._layers.go_to_own_split(step, self._progress)
+            if saves and not elsewhere:
+                return saves.save(call, prunes=not self._results.rejected)
+            if not elsewhere:
+                self._session.saved_step = step
+            with self._arguments.with_own_split():
+                return call.proceed()
 
     def maybe_finalize_async_save(self, call: Call) -> None:
         waits = call.arguments.get("blocking") and self._args.async_save
@@ -226,25 +263,31 @@ class Run:
             self._save()
         if session.move and goes_on and not session.stop and self._keeper:
             training.maybe_finalize_async_save(blocking=True)
-            if self._keeper.begin_move(self._step, self._progress()):
-                raise _LeaveLoop
+            self._layers.begin_move(self._step, self._progress())
+        if goes_on and (self._layers.moving or self._layers.away):
+            raise _LeaveLoop
         return False
 
     def finish(self) -> None:
         """`pretrain` has returned. The script may have more to do, and exits by itself."""
         self._report_end("")
 
-    def _move(self) -> None:
-        assert self._keeper
-        # The loop starts it on entry, and counts the steps of its log line from there.
-        timer = global_vars.get_timers()("interval-time", log_level=0)
-        timer.stop()
-        timer.reset()
-        self._from_memory = True
-        self._restore(self._keeper.finish_move(self._rebuild))
-        self._tell_changes()
+    def _load_snapshot(self, snapshot: SnapshotId) -> None:
+        assignment = self._session.assignment
+        if not self._keeper:
+            why = self._refusals.get("handover", "it has no optimizer")
+            raise refusal(assignment, snapshot, f"this job cannot load one, as {why}")
+        scheduler = self._model.scheduler
+        overrides = assignment.launch.inherited and scheduler.override_opt_param_scheduler
+        progress = self._keeper.resume(new_schedule=overrides)
+        try:
+            self._restore(progress)
+        except AssertionError as error:  # The scheduler's own check, as on a checkpoint.
+            why = f"{error}. With --override-opt-param-scheduler the new values take effect"
+            raise refusal(assignment, snapshot, why) from error
 
     def _rebuild(self, layers: tuple[int, ...]) -> None:
+        self._from_memory = True
         self._model.rebuild(layers)
         self._follow_model()
 
@@ -292,10 +335,6 @@ class Run:
         """Returns only if the state has not been put away."""
         session, saves = self._session, self._saves
         training.maybe_finalize_async_save(blocking=True)
-        periodic = saves and saves.saved_step == self._step and self._args.save_interval != 1
-        if saves and periodic and session.stop == Stop.SAVE and saves.needs_resharding():
-            # The script's own checkpoint of this step keeps its format, so the next step stops.
-            return
         if self._guard:
             self._guard.check_state(self._step)
         if session.stop == Stop.SAVE and not (saves and self._step):
@@ -303,8 +342,8 @@ class Run:
                 self._save()
             stopped: Stopped | None = Stopped(step=self._step)
         else:
-            save, progress = functools.partial(self._save, for_stop=True), self._progress()
-            stopped = secure_state(session, self._keeper, progress, save, self._step, False)
+            progress = self._progress()
+            stopped = secure_state(session, self._keeper, progress, self._save, self._step, False)
         if not stopped:
             return
         if writer := global_vars.get_tensorboard_writer():
@@ -313,16 +352,11 @@ class Run:
             wandb.finish()
         session.leave(stopped)
 
-    def _save(self, for_stop: bool = False) -> str | None:
-        if self._saves:
-            self._saves.for_stop = for_stop
+    def _save(self) -> str | None:
         if self._args.save:
             release.save_now(self._step, self._flops, self._loop)
             training.maybe_finalize_async_save(blocking=True)
-        if not self._saves:
-            return self._refusals["save"]
-        self._saves.for_stop = False
-        return self._saves.problem
+        return self._saves.problem if self._saves else self._refusals["save"]
 
     def _plan(self) -> Plan:
         return Plan(self._model.split, self._balance.shares)
@@ -330,7 +364,7 @@ class Run:
     def _trainer_info(self) -> TrainerInfo:
         return TrainerInfo(
             topology=self._topology,
-            plan=self._plan(),
+            plan=Plan(self._layers.split, self._balance.shares),
             step=self._step,
             total_steps=release.setting("train_iters"),
             global_batch_size=release.setting("global_batch_size"),
@@ -339,7 +373,7 @@ class Run:
                 self._refusals,
                 resumes=self._saves is not None,
                 moves_live=bool(self._keeper) and remedies.moves_live(self._args, self._refusals),
-                tied_checkpoints=remedies.tied_checkpoints(self._args),
+                tied_checkpoints=own_split.ties(self._args),
             ),
             expert_layers=self._model.expert_layers,
             shift_limits=self._balance.limits,
@@ -350,12 +384,3 @@ class Run:
         if dist.get_rank() == 0:
             print(f"failslow: {event.message}", flush=True)
             self._session.notice(event, warning)
-
-    def _keep_start_time(self) -> None:
-        """--exit-duration-in-mins counts from the job's start, and not from each restart."""
-        mark = self._session.assignment.memory_folder / "megatron-started"
-        with contextlib.suppress(OSError):
-            with contextlib.suppress(FileExistsError):
-                mark.touch(exist_ok=False)
-                os.utime(mark, (training._TRAIN_START_TIME,) * 2)
-            training._TRAIN_START_TIME = min(training._TRAIN_START_TIME, mark.stat().st_mtime)

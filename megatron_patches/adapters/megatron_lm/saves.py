@@ -1,6 +1,5 @@
 """Let Megatron write its checkpoints in staging, and publish them through the fence."""
 
-import contextlib
 import functools
 import tempfile
 import time
@@ -14,7 +13,7 @@ from megatron.training import async_utils, checkpointing
 from failslow.protocol import events
 from failslow.storage.checkpoints import TRACKER
 from failslow.topology.split import Plan
-from megatron_patches.adapters.megatron_lm import remedies, resharding
+from megatron_patches.adapters.megatron_lm import own_split, repairs
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.release import Call, saving_to
 from megatron_patches.distributed.collectives import gather
@@ -26,7 +25,7 @@ from megatron_patches.state.checkpoints import Publisher
 class _Save(NamedTuple):
     step: int
     began: float
-    any_split: bool
+    plan: Plan
     prunes: bool
 
 
@@ -35,60 +34,48 @@ class Saves:
 
     def __init__(self, session: Session, arguments: Arguments, plan: Callable[[], Plan]) -> None:
         self._session, self._args, self._plan = session, arguments.args, plan
+        self._arguments = arguments
         self._publisher = Publisher(session, arguments.identity)
         self._store, self._generation = self._publisher.store, session.assignment.launch.generation
         self._under_way: _Save | None = None
         self._late_problems: list[str] = []
         self._latest: Call | None = None
-        self._saved_for_any_split = False
         self.state_bytes = 0
-        self.for_stop = False
-        """The saves are now those of a stop, and not the script's own."""
         self.saved_step = arguments.resumes_after
         self.problem: str | None = None
         """Why the latest save failed."""
         if self.saved_step is not None:
-            self._saved_for_any_split = self._publisher.verify(self.saved_step).any_split
+            self._publisher.verify(self.saved_step)
         # Whoever Megatron tells of a checkpoint must find it in its place.
         self._listeners: list[Callable[[], object]] = []
         if wandb := getattr(checkpointing, "wandb_utils", None):
             tell = wandb.on_save_checkpoint_success
             wandb.on_save_checkpoint_success = functools.partial(self._put_off_wandb, tell)
 
-    def needs_resharding(self) -> bool:
-        """Whether the agreed stop needs another format than the script's."""
-        return self._session.new_split and not resharding.loads_at_any_split(self._args)
+    def has(self, step: int) -> bool:
+        """Whether that step is saved already. An asynchronous save is waited for."""
+        self.wait()
+        if there := step == self.saved_step and self._publisher.still_there(step):
+            self.problem = None
+        return there
 
     def save(self, call: Call, prunes: bool = True) -> None:
         """In place of Megatron's save_checkpoint. A failure leaves training able to go on."""
         step, began, publisher = call.arguments["iteration"], time.monotonic(), self._publisher
-        self.wait()
-        reshards = self.for_stop and self.needs_resharding()
-        serves = self._saved_for_any_split or not reshards
-        if step == self.saved_step and serves and publisher.still_there(step):
-            self.problem = None
-            return
-        if reshards:
-            ranks = self._session.assignment.job.nproc_per_node
-            shortages = gather(resharding.shortage(call.arguments["optimizer"], ranks))
-            if problem := next(filter(None, shortages), None):
-                self.problem = problem
-                return
         if call is not self._latest:
             self._listeners = list(filter(None, [call.arguments.pop("on_saved", None)]))
         self._latest, self._late_problems = call, []
-        any_split = reshards or resharding.loads_at_any_split(self._args)
-        any_split &= not remedies.tied_checkpoints(self._args)
+        reshardable = own_split.saves_reshardably(self._args) and not own_split.ties(self._args)
         with (
+            self._arguments.with_own_split(),
             saving_to(str(publisher.staging), call),
-            resharding.reshardable(call) if reshards else contextlib.nullcontext(),
-            resharding.keeping_padding(call.arguments["optimizer"] if any_split else None),
+            repairs.keeping_padding(call.arguments["optimizer"] if reshardable else None),
         ):
             self.problem = publisher.write(step, self.state_bytes, call.proceed)
         if self.problem:
             publisher.conclude(step, self.problem, began)
         else:
-            self._under_way = _Save(step, began, any_split, prunes)
+            self._under_way = _Save(step, began, self._plan(), prunes)
             self._publish_if_written()
 
     def can_write_elsewhere(self, call: Call) -> bool:
@@ -148,14 +135,15 @@ class Saves:
         save, self._under_way, publisher = self._under_way, None, self._publisher
         # Also a barrier: rank 0 may still be adding its own files to the folder.
         late = [problem for problems in gather(self._late_problems) for problem in problems]
+        any_split = not own_split.ties(self._args)
         self.problem = (
             next(iter(late), None)
-            or publisher.publish(save.step, self._plan(), not self._args.async_save, save.any_split)
+            or publisher.publish(save.step, save.plan, not self._args.async_save, any_split)
             or publisher.once(lambda: self._tidy(save))
         )
         publisher.conclude(save.step, self.problem, save.began)
         if self.problem is None:
-            self.saved_step, self._saved_for_any_split = save.step, save.any_split
+            self.saved_step = save.step
             for listener in self._listeners:
                 listener()
 

@@ -59,17 +59,20 @@ class MemoryFolder:
         snapshots.describe(self._buffer.path, self._part.model_copy(update=sizes))
 
     @functools.cached_property
-    def offers(self) -> dict[int, ShardSet]:
-        """By the rank that made each. They are mapped, and not read. A damaged one is left out."""
-        found = [
-            (path, part)
+    def parts(self) -> dict[Path, Part]:
+        return {
+            path: part
             for folder in self._folders
             for path, part in snapshots.read_parts(folder).items()
             if part.snapshot == self._part.snapshot
-        ]
+        }
+
+    @functools.cached_property
+    def offers(self) -> dict[int, ShardSet]:
+        """By the rank that made each. They are mapped, and not read. A damaged one is left out."""
         offers = {}
         # Of a rank's several, the last wins: a whole one over a copy, and memory over the disk.
-        for path, part in sorted(found, key=lambda each: not each[1].is_copy):
+        for path, part in sorted(self.parts.items(), key=lambda each: not each[1].is_copy):
             with contextlib.suppress(ValidationError):
                 offers[part.rank] = self._mapped(path, part)
         return dict(sorted(offers.items()))

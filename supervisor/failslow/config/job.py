@@ -1,5 +1,6 @@
 """Resolve the settings into a job, refusing whatever could not run."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -41,6 +42,18 @@ class Job(BaseModel, frozen=True):
     """How the cluster was read and what was chosen automatically, to be announced."""
     shared_gpus: int = 0
     """How many GPUs this node's ranks take turns on; 0 if each rank has its own."""
+
+    @property
+    def saves_in_folder(self) -> bool:
+        """If not, jobs that have nothing to do with each other may have one `ckpt_dir`."""
+        named = self.settings.ckpt_dir or scripts.argument(self.script, "--save")
+        return self.kind == "bundled" or (self.kind == "megatron" and bool(named))
+
+    def command_digest(self) -> str:
+        """Equal for two starts of one command, from whichever folder."""
+        folders = (self.settings.ckpt_dir, self.settings.logdir)
+        words = repr((self.fingerprint(), self.comparable_arguments(), self.trainer, folders))
+        return hashlib.sha256(words.encode()).hexdigest()
 
     def model_identity(self) -> dict[str, Any]:
         """What a checkpoint must share with this job. Empty if only its script knows."""

@@ -131,3 +131,13 @@ class Announcer:
             )
         )
         return story, first
+
+
+def what_a_stop_does(job: Job, state: ControllerState) -> str:
+    if not state.capabilities.can("stop"):
+        return "signalling the script"
+    if not state.capabilities.uses_folder:
+        return "asking the script to stop"
+    if not job.saves_in_folder:
+        return "stopping with nothing to resume from, as the command has no --save"
+    return "saving"

@@ -2,7 +2,7 @@
 
 import contextlib
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from failslow.control import resume as resuming
@@ -17,14 +17,33 @@ _CHECK_SECONDS = 2
 _QUICK_ANSWER_SECONDS = 0.2
 _BLOCKED_SECONDS = 10
 _CLOSE_SECONDS = 5
+_REMEMBERED_CHECKPOINTS = 16
 
 
 @dataclass(frozen=True)
 class StartingPoint:
     generation: int
     resume: Resume
-    layers: tuple[int, ...] | None = None
-    """The only split that can start from it, if there is one. Empty for the script's own."""
+    own_split: bool = False
+    """Only the script's own split can start from it."""
+    saved_step: int = 0
+    """That of the checkpoint which a snapshot has been preferred to."""
+
+
+@dataclass(frozen=True)
+class _Wishes:
+    """What the folder is to hold."""
+
+    generation: int
+    run_state: RunState
+    run: str
+    token: str
+    saved_step: int
+    started_after: int | None
+    """None until the workers have made a step."""
+    inherited: frozenset[int]
+    """The steps of the snapshots that an earlier start has stored."""
+    passed_over: frozenset[int]
 
 
 class CheckpointFolder:
@@ -40,11 +59,12 @@ class CheckpointFolder:
         self._state, self._event_log = state, event_log
         self._store, self._background = store, background
         self._search: Future[StartingPoint] | None = None
-        self._check: Future[bool] | None = None
-        self._checked: tuple[int, RunState] | None = None
+        self._check: Future[list[int] | None] | None = None
+        self._checked: _Wishes | None = None
         self._checked_at = self._searched_at = 0.0
         # Only the background thread uses these.
-        self._claimed = self._outdated = 0
+        self._claimed = 0
+        self._tidied: tuple[int, ...] = ()
         self._written: RunState | None = None
 
     def starting_point(
@@ -57,7 +77,7 @@ class CheckpointFolder:
         state = self._state
         if not self._search:
             self._searched_at = now
-            find = partial(self._find, least_generation, snapshot, state.damaged, state.saved_step)
+            find = partial(self._find, least_generation, snapshot, state.model_copy())
             self._search = self._background.submit(find, _QUICK_ANSWER_SECONDS)
         if not self._search.done():
             if now - self._searched_at > _BLOCKED_SECONDS:
@@ -72,7 +92,7 @@ class CheckpointFolder:
         state.damaged = None
         # The nodes may have changed since the search began.
         same_choice = point.resume == snapshot or (
-            not point.resume.snapshot and point.resume.step > (snapshot.step if snapshot else -1)
+            not point.resume.snapshot and point.resume.step >= (snapshot.step if snapshot else 0)
         )
         return point if same_choice and point.generation >= least_generation else None
 
@@ -88,6 +108,7 @@ class CheckpointFolder:
         self._check = None  # It may have looked before this save.
         if launch and launch.shared_checkpoints and isinstance(event.step, int):
             state.saved_step, state.durable_at, state.checkpoints_gone = event.step, now, False
+            state.checkpoints = [event.step, *state.checkpoints[:_REMEMBERED_CHECKPOINTS]]
         if state.storage_problem:
             state.storage_problem = ""
             message = "Checkpoints are being saved again"
@@ -103,33 +124,52 @@ class CheckpointFolder:
 
     def tend(self, run_state: RunState, now: float) -> None:
         """Keep the run's own files in the folder, and have a deleted checkpoint saved again."""
-        state = self._state
         if self._check and not self._check.done():
             return
-        if self._check and not self._check.exception() and self._check.result():
-            state.checkpoints_gone = True
-            if state.saved_step and state.stepped and not state.storage_problem:
-                state.direct(save_id=state.order.directives.save_id + 1)
-                state.durable_at = 0
-                problem = f"The checkpoints in {self._store.folder} have gone"
-                self.warn(events.StorageFailed(f"{problem}. Training goes on, and is saved again"))
-        self._check, wanted = None, (state.generation, run_state)
-        if wanted != self._checked or now - self._checked_at > _CHECK_SECONDS:
-            self._checked, self._checked_at = wanted, now
-            saved_step = state.saved_step if state.generation else 0
-            restore = partial(self._restore, *wanted, state.order.folder_token, saved_step)
-            self._check = self._background.submit(restore)
+        if self._check and not self._check.exception():
+            if (steps := self._check.result()) is not None:
+                self._note_checkpoints(steps)
+        self._check, wishes = None, self._wishes(run_state)
+        if wishes != self._checked or now - self._checked_at > _CHECK_SECONDS:
+            self._checked, self._checked_at = wishes, now
+            self._check = self._background.submit(partial(self._restore, wishes))
 
     def close(self, run_state: RunState) -> None:
         self._background.submit(partial(run_state.save, self._store))
-        if self._state.stepped and self._state.order.exit_code == 0:
-            saved_step = max(self._state.saved_step, self._state.saved_in_parts)
-            self._background.submit(partial(self._store.remove_snapshots, saved_step))
+        wishes = self._wishes(run_state)
+        if self._state.order.exit_code == 0:
+            wishes = replace(wishes, saved_step=max(wishes.saved_step, self._state.saved_in_parts))
+        self._background.submit(partial(self._tidy_snapshots, wishes))
         self._background.flush(_CLOSE_SECONDS)
 
-    def _find(
-        self, least: int, snapshot: Resume | None, damaged: tuple[int, str] | None, saved_step: int
-    ) -> StartingPoint:
+    def _wishes(self, run_state: RunState) -> _Wishes:
+        state, order = self._state, self._state.order
+        storing = {order.store.snapshot.step} if order.store else set()
+        return _Wishes(
+            state.generation,
+            run_state,
+            order.run.id,
+            order.folder_token,
+            state.saved_step if state.generation else 0,
+            state.started_after if state.stepped else None,
+            frozenset(state.inheritance.stored_steps) - storing,
+            frozenset(each.step for each in state.passed_over),
+        )
+
+    def _note_checkpoints(self, steps: list[int]) -> None:
+        state = self._state
+        state.checkpoints = [step for step in steps if step <= state.saved_step]
+        del state.checkpoints[_REMEMBERED_CHECKPOINTS:]
+        if steps or not (self._checked and self._checked.saved_step):
+            return
+        state.checkpoints_gone = True
+        if state.saved_step and state.stepped and not state.storage_problem:
+            state.direct(save_id=state.order.directives.save_id + 1)
+            state.durable_at = 0
+            problem = f"The checkpoints in {self._store.folder} have gone"
+            self.warn(events.StorageFailed(f"{problem}. Training goes on, and is saved again"))
+
+    def _find(self, least: int, snapshot: Resume | None, state: ControllerState) -> StartingPoint:
         store, fenced = self._store, self._store.fenced_generation()
         generation = max(least, fenced + (fenced != self._claimed))
         # Only once the fence has moved is it certain which checkpoint is the newest. Where it
@@ -137,37 +177,63 @@ class CheckpointFolder:
         with contextlib.suppress(OSError):
             store.hand_fence_to(generation)
             self._claimed = generation
-        if saved_step and not (snapshot or store.steps() or store.has_set_aside()):
-            raise OSError(f"the checkpoint of step {saved_step} has gone from {store.folder}")
-        if damaged and damaged[0] in store.steps():
-            resuming.discard(store, *damaged, self._event_log)
+            self._name_run(state.order.run.id)
+        if state.saved_step and not (snapshot or store.steps() or store.has_set_aside()):
+            raise OSError(f"the checkpoint of step {state.saved_step} has gone from {store.folder}")
+        if state.damaged and state.damaged[0] in store.steps():
+            resuming.discard(store, *state.damaged, self._event_log)
         try:
-            resume = resuming.choose(self._state.expected.capabilities, store, self._event_log)
+            capabilities = state.expected.capabilities
+            resume = resuming.choose(capabilities, store, self._event_log, state.replay_from)
         except resuming.NothingToResume:
             if not snapshot or snapshot.step < max(store.steps_in_parts(), default=0):
                 raise
             resume = Resume()
-        if snapshot and snapshot.step >= resume.step:
-            return StartingPoint(generation, snapshot)
-        manifest = store.read_manifest(resume.step) if resume.source == "disk" else None
-        # Fresh weights depend on the split, and Megatron's own checkpoints may be tied to theirs.
-        layers = (None if manifest.any_split else manifest.plan.layers) if manifest else ()
-        return StartingPoint(generation, resume, layers)
+        if snapshot and not state.outdates(resume.step, snapshot.step):
+            return StartingPoint(generation, snapshot, saved_step=resume.step)
+        if (
+            resume.source == "nothing"
+            and state.inheritance.stored_steps
+            and not state.furthest_step
+        ):
+            resuming.refuse_to_start_over(store, [each.step for each in state.passed_over])
+        # Fresh weights depend on the split, and so may what Megatron has saved alone.
+        ours = resume.source == "disk" and store.read_manifest(resume.step)
+        return StartingPoint(generation, resume, own_split=not ours)
 
-    def _restore(self, generation: int, run_state: RunState, token: str, saved_step: int) -> bool:
-        """True if the checkpoints have gone."""
+    def _name_run(self, run: str) -> None:
+        if self._store.run_id() != run:
+            self._store.write_run_id(run)
+
+    def _restore(self, wishes: _Wishes) -> list[int] | None:
+        """Returns the steps of the checkpoints, unless the folder is another job's."""
         store, names = self._store, self._store.private_names()
-        if f"token-{token}" not in names:
+        if f"token-{wishes.token}" not in names:
             if any(name.startswith("token-") for name in names):
-                return False  # Another job has the folder, as the lease will show.
-            store.write_token(token)
-        if store.fenced_generation() < generation:
-            store.hand_fence_to(generation)
-            self._claimed = generation
+                return None  # The lease will show that too.
+            store.write_token(wishes.token)
+        if store.fenced_generation() < wishes.generation:
+            store.hand_fence_to(wishes.generation)
+            self._claimed = wishes.generation
+        run_state = wishes.run_state
         if (run_state != self._written or "state.json" not in names) and run_state.save(store):
             self._written = run_state
-        steps = store.steps()
-        if saved_step in steps and saved_step != self._outdated:
-            store.remove_snapshots(saved_step)
-            self._outdated = saved_step
-        return bool(saved_step) and not steps
+        with contextlib.suppress(OSError):
+            if wishes.generation:
+                self._name_run(wishes.run)
+            self._tidy_snapshots(wishes)
+        return store.steps()
+
+    def _tidy_snapshots(self, wishes: _Wishes) -> None:
+        """Stored ones stay as they are until the job has shown that it can go on."""
+        store, after = self._store, wishes.started_after
+        if after is None or (wishes.generation, wishes.saved_step) == self._tidied:
+            return
+        for step in store.snapshot_steps():
+            if step in wishes.inherited and (step > after or step in wishes.passed_over):
+                reason, aside = f"the job went on from step {after}", store.set_snapshot_aside(step)
+                message = f"The stored snapshot of step {step} is now {aside}, as {reason}"
+                self._event_log.write(events.SnapshotSetAside(message, step=step, reason=reason))
+        if wishes.saved_step in (*store.steps(), *store.steps_in_parts()):
+            store.remove_snapshots(wishes.saved_step)
+        self._tidied = (wishes.generation, wishes.saved_step)

@@ -44,6 +44,10 @@ class Launcher:
                 )
             return False
         resume = state.resume = point.resume
+        if not resume.snapshot:
+            state.saved_step, state.durable_at = resume.step, now
+        elif point.saved_step or not state.generation:
+            state.saved_step = point.saved_step
         launch = Launch(
             generation=point.generation,
             topology=state.topology,
@@ -52,6 +56,9 @@ class Launcher:
             rendezvous_addr=_address_of(nodes, first_node),
             rendezvous_port=nodes[first_node].free_port,
             shared_checkpoints=shared,
+            run=state.order.run.id,
+            saved_step=state.saved_step,
+            inherited=not state.furthest_step,
             peers=tuple(
                 (_address_of(nodes, i), each.snapshot_port) for i, each in enumerate(nodes)
             ),
@@ -62,14 +69,12 @@ class Launcher:
             intent="run",
             launch=launch,
             stop=Stop.SAVE if state.ending else Stop.NO,
-            new_split=False,
             device_timing=job.settings.device_timing and resume.step < state.timed_until,
         )
         state.made_before = state.step
         state.step, state.suspicion, state.clear_at = resume.step, "", None
         state.stepped = state.announced = False
-        if not resume.snapshot:
-            state.saved_step, state.durable_at = resume.step, now
+        state.replay_from, state.inheritance.new_run = None, False
         return True
 
     def _starting_point(self, nodes: list[NodeStatus], now: float) -> StartingPoint | None:
@@ -86,7 +91,8 @@ class Launcher:
         generation, snapshot = max(state.announced_generation, *used) + 1, self._snapshot()
         # Workers that were cut off may have saved a step that the controller never heard of.
         # A snapshot does not wait for a folder that is in trouble, though.
-        outdated = snapshot and state.saved_step > snapshot.step and not state.storage_problem
+        outdated = snapshot and state.outdates(state.saved_step, snapshot.step)
+        outdated = outdated and not state.storage_problem
         # A supervisor's first generation has to learn from the folder which numbers are free.
         if snapshot and state.generation and not outdated:
             return StartingPoint(generation, snapshot)
@@ -123,10 +129,8 @@ class Launcher:
         """Where the state dictates the split, the layers move again once it has been loaded."""
         state = self._state
         plan = state.target or state.plan
-        if point.layers is None:
-            return plan
-        layers = point.layers or state.expected.plan.layers
-        if plan.layers == layers:
+        layers = state.expected.plan.layers
+        if not point.own_split or plan.layers == layers:
             return plan
         self._reconfigurer.postpone()
         if state.operator_pinned and state.plan.layers not in (layers, ()):

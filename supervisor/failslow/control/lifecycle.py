@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Protocol
 
 from failslow.config.job import Job
-from failslow.control import outcome, transitions
-from failslow.control.announcements import Announcer
+from failslow.control import inheritance, outcome, transitions
+from failslow.control.announcements import Announcer, what_a_stop_does
 from failslow.control.checkpoint_folder import CheckpointFolder
 from failslow.control.launcher import CannotLaunch, Launcher
 from failslow.control.membership import NodeMembership
@@ -92,7 +92,7 @@ class Lifecycle:
         first = not state.stepped
         if first:
             state.stepped, state.resume, state.unreadable_since = True, Resume(), None
-            state.tried_final_save = False
+            state.tried_final_save, state.started_after = False, step.step - 1
             if state.job_state == JobState.STARTING:
                 self._enter(JobState.RUNNING)
         if moved := step.generation > state.announced_generation:
@@ -108,18 +108,22 @@ class Lifecycle:
             state.trainer_info = info
             if not state.stepped:
                 state.step = info.step
+                # The script's flags may have chosen an older checkpoint.
+                if launch.resume.source == "disk":
+                    state.saved_step = min(state.saved_step, info.step)
             if state.target is None and not state.stepped:
                 state.plan = replace(info.plan, placement=launch.plan.placement)
             state.instruct(launch=launch.model_copy(update={"topology": info.topology}))
             self._event_log.amend({"layout": info.topology.as_layout()})
+            if state.target and not state.stepped and state.target.layers != info.plan.layers:
+                self._reconfigurer.abort("The workers could not move what they had loaded")
+                state.plan = replace(state.plan, layers=info.plan.layers)
             self._reconfigurer.drop_ignored_shift(info)
         self._announcer.generation(is_set_up=bool(info))
 
     def restart(self, stop: Stop) -> None:
         """Stop the workers in order, so that the next generation can take the target."""
-        state = self._state
-        new_split = bool(state.target and state.target.layers != state.plan.layers)
-        state.instruct(stop=max(stop, state.order.stop), new_split=new_split)
+        self._state.instruct(stop=max(stop, self._state.order.stop))
         self._enter(JobState.STOPPING)
 
     def end(self, ending: Ending) -> None:
@@ -128,10 +132,9 @@ class Lifecycle:
         if state.ending and (state.ending.signal or not ending.signal):
             return
         state.ending = ending
-        self._event_log.write(
-            events.StopRequested(f"{ending.reason}: saving", reason=ending.reason)
-        )
-        state.instruct(stop=Stop.SAVE, new_split=False, stop_signal=ending.signal)
+        message = f"{ending.reason}: {what_a_stop_does(self._job, state)}"
+        self._event_log.write(events.StopRequested(message, reason=ending.reason))
+        state.instruct(stop=Stop.SAVE, stop_signal=ending.signal)
         if state.job_state == JobState.RUNNING:
             self._enter(JobState.STOPPING)
 
@@ -147,16 +150,20 @@ class Lifecycle:
             # They go on trying for as long as the grace lasts.
             state.ending = ending.model_copy(update={"problem": problem})
             return
-        state.ending = None
-        state.instruct(stop=Stop.NO, new_split=False, stop_signal=0)
+        self._take_ending_back()
         self._enter(JobState.RUNNING if state.stepped else JobState.STARTING)
         if state.moving:  # The workers will come to it yet.
             return self._reconfigurer.refuse_stops(problem)
         self._reconfigurer.abort(problem)
 
+    def _take_ending_back(self) -> None:
+        self._state.ending = None
+        self._state.instruct(stop=Stop.NO, stop_signal=0, store=None)
+
     def exit(self, code: int, reason: str) -> None:
         store, words = self._snapshots.to_store(self._now)
-        reason = reason.removesuffix(".") + words if store else reason
+        # A refused command would not go on from it.
+        reason = reason.removesuffix(".") + words if store and code != 2 else reason
         self._membership.dismiss_outsiders(code, reason)
         dismissed = dict(self._membership.dismissed)
         self._state.instruct(
@@ -171,10 +178,15 @@ class Lifecycle:
 
     def _muster(self) -> None:
         state, membership = self._state, self._membership
-        membership.admit(self._now, vacancies_open=state.job_state == JobState.GATHERING)
+        for node in membership.applicants() if state.inheritance.new_run else ():
+            if inheritance.continues(self._job, state.order.run, state.inheritance, node):
+                state.inheritance.new_run = False
+                state.instruct(run=node.run)
+        membership.admit(self._now, state.job_state == JobState.GATHERING, state.order.run.id)
         conflicts, membership.conflicts = membership.conflicts, []
-        for conflict in conflicts:
-            self._event_log.write(events.NodeRefused(conflict, reason=conflict))
+        for why in (*conflicts, *membership.foreigners):
+            self._event_log.write(events.NodeRefused(why, reason=why))
+        membership.foreigners.clear()
         while membership.warnings:
             self._event_log.write(events.ArgumentsDiffer(membership.warnings.pop(0)))
         state.instruct(members=tuple(membership.members), dismissed=dict(membership.dismissed))
@@ -199,6 +211,15 @@ class Lifecycle:
     def _end_without_saving(self, ending: Ending) -> None:
         """No workers hold any state that could be saved."""
         store, _ = self._snapshots.to_store(self._now)
+        if store and self._state.can_refuse_ending:
+            if (problem := self._snapshots.store_first(store, self._now)) is None:
+                return
+            if problem:
+                step = store.snapshot.step
+                problem = f"Step {step} could not be saved: {problem}"
+                self._event_log.write(events.StopDeclined(problem, step=step))
+                self._take_ending_back()
+                return self._reconfigurer.abort(problem)
         saved = store.snapshot.step if store else self._state.saved_step
         made = max(self._state.step, self._state.furthest_step)
         if made <= saved or not self._state.capabilities.uses_folder:
@@ -243,6 +264,8 @@ class Lifecycle:
             self._launch(nodes, shared)
 
     def _launch(self, nodes: list[NodeStatus], shared: bool) -> None:
+        if not self._state.generation and (why := self._snapshots.take_over(nodes, self._now)):
+            return self.exit(2, why)
         try:
             launched = self._launcher.launch(nodes, shared, self._now)
         except CannotLaunch as error:

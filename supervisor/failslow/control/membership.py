@@ -20,6 +20,7 @@ class _Agent:
     first_heard: float
     last_heard: float
     arguments_compared: bool = False
+    foreign: bool = False
 
 
 def _name(status: NodeStatus) -> str:
@@ -54,6 +55,8 @@ class NodeMembership:
         self.dismissed: dict[str, tuple[int, str]] = {}
         self.conflicts: list[str] = []
         """Why nodes were turned away. Whoever reports these empties the list."""
+        self.foreigners: list[str] = []
+        """Why nodes of other runs were. That is no fault of this job's."""
         self.warnings: list[str] = []
         """How admitted nodes' script arguments differ from node 0's. Emptied in the same way."""
 
@@ -62,9 +65,6 @@ class NodeMembership:
         agent.status, agent.last_heard = status, now
         if status.agent not in self._member_ids and status.agent != self._host_agent:
             self._outsiders.add(status.agent)
-        if status.arguments is not None and not agent.arguments_compared:
-            agent.arguments_compared = True
-            self._compare_arguments(status)
 
     def excuse_silence(self, now: float) -> None:
         """Nobody could be heard until now, because Redis or the controller was away."""
@@ -106,7 +106,10 @@ class NodeMembership:
 
     def has_veterans(self) -> bool:
         """Some node has run workers, so the job began before node 0's supervisor did."""
-        return any(agent.status.workers.generation for agent in self._agents.values())
+        return any(a.status.workers.generation and not a.foreign for a in self._agents.values())
+
+    def applicants(self) -> list[NodeStatus]:
+        return [self._agents[name].status for name in self._outsiders - self.dismissed.keys()]
 
     def settled_for(self, now: float) -> float:
         """Seconds since the newest agent was first heard."""
@@ -130,28 +133,41 @@ class NodeMembership:
         waiting.sort(key=lambda status: not status.shares_checkpoints)
         return [status.agent for status in waiting if status.shares_checkpoints or any_will_do]
 
-    def admit(self, now: float, vacancies_open: bool) -> None:
+    def admit(self, now: float, vacancies_open: bool, run: str) -> None:
         """Decide on the agents that are not members. A running job has no vacancies to fill."""
         for name in list(self._outsiders):
             agent = self._agents[name]
-            node = agent.status.node
             if now - agent.last_heard > _FORGET_SECONDS:
                 self._outsiders.remove(name)
                 self.dismissed.pop(name, None)
                 del self._agents[name]
             elif name in self.dismissed or self._is_absent(name, now):
                 continue
+            elif agent.status.run and agent.status.run.id != run:
+                agent.foreign = True
+                why = f"{_name(agent.status)} is left over from another run, and was sent away"
+                self.foreigners.append(why)
+                self.dismissed[name] = (1, why)
             elif difference := self._difference(agent.status):
                 self._turn_away(agent.status, difference)
-            elif node is None or self._is_spare(agent.status):
-                continue
-            elif self._is_absent(self.members[node], now):
-                if vacancies_open:
-                    self._seat(node, name, (1, f"Node {node} was replaced while it was cut off"))
-            elif holder := self._agents.get(self.members[node]):
-                if holder.last_heard > agent.first_heard + 2 * HEARTBEAT_SECONDS:
-                    advice = "Give each node its own --node-rank"
-                    self._turn_away(agent.status, f"has the rank of {holder.status.host}. {advice}")
+            else:
+                self._consider(agent, now, vacancies_open)
+
+    def _consider(self, agent: _Agent, now: float, vacancies_open: bool) -> None:
+        status, node = agent.status, agent.status.node
+        if status.arguments is not None and not agent.arguments_compared:
+            agent.arguments_compared = True
+            self._compare_arguments(status)
+        if node is None or self._is_spare(status):
+            return
+        if self._is_absent(self.members[node], now):
+            if vacancies_open:
+                farewell = (1, f"Node {node} was replaced while it was cut off")
+                self._seat(node, status.agent, farewell)
+        elif holder := self._agents.get(self.members[node]):
+            if holder.last_heard > agent.first_heard + 2 * HEARTBEAT_SECONDS:
+                advice = "Give each node its own --node-rank"
+                self._turn_away(status, f"has the rank of {holder.status.host}. {advice}")
 
     def swap_in_spare(
         self, node: int, now: float, farewell: tuple[int, str], needs_folder: bool = True
@@ -193,7 +209,7 @@ class NodeMembership:
     def _compare_arguments(self, status: NodeStatus) -> None:
         """Only a warning, as paths and the like may differ on purpose."""
         different = argument_differences(self._arguments, status.arguments or ())
-        if different and not self._difference(status):
+        if different:
             if more := different[_MAX_ARGUMENTS_NAMED:]:
                 different[_MAX_ARGUMENTS_NAMED:] = [f"and {len(more)} more"]
             self.warnings.append(

@@ -86,7 +86,8 @@ def _prepare_restart(
     else:
         return Preparation(target, Stop.HAND_OVER, reason=f"{asked} a memory restart")
     if (tied := state.capabilities.tied_checkpoints) and target.layers != state.plan.layers:
-        raise Refusal(f"{purpose} cannot be used to move layers: {tied}")
+        if shortage := _shortage(job, state, nodes, target):
+            raise Refusal(f"Layers can move only through memory, as {tied}, and {shortage}")
     if "save" in refusals:
         raise Refusal(f"{purpose} cannot be used: {refusals['save']}")
     _require_shared_folder(state, purpose)

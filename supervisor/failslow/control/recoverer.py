@@ -84,6 +84,9 @@ class Recoverer:
         if decided.reverts_plan:
             given_up, state.plan = state.plan, state.fallbacks.pop()
             self._listener.ran_out_of_memory(given_up, state.plan)
+        if decided.replays_from is not None:
+            state.replay_from, state.resume = decided.replays_from, Resume()
+            state.replayed.append(decided.replays_from)
         if decided.checkpoint_damaged and failure:
             state.damaged = (launch.resume.step, failure.summary)
         if decided.checkpoint_unreadable and failure:

@@ -35,6 +35,8 @@ class Recovery:
     """It was loaded, and then no step could be made."""
     snapshot_fails: bool = False
     """Another try would end the same way."""
+    replays_from: int | None = None
+    """The job goes back to the checkpoint of this step, past all later states."""
     swaps_drained_nodes: bool = False
     counts_as_failure: bool = False
     back_off_seconds: float = 0
@@ -127,6 +129,7 @@ def _refusal(story: str, cause: str | None) -> Recovery:
 def after_divergence(job: Job, state: ControllerState, found: Divergence) -> Recovery:
     story = f"at step {found.step}, {found.reason}"
     allowed = _restarts_allowed(job, state)
+    refusal = f"The old plan stays: {story}" if _on_trial(state) or state.moving else ""
     from_snapshot = state.order.launch and state.order.launch.resume.source == "snapshot"
     # Its weights may have been spoilt before it was taken, and an older state may be sound.
     if from_snapshot and not (state.stepped or state.failed_starts):
@@ -134,12 +137,31 @@ def after_divergence(job: Job, state: ControllerState, found: Divergence) -> Rec
     # GPUs do not repeat a run exactly, so a real divergence may come a little later each time.
     if allowed and state.rollbacks.count(state.secured_step) >= allowed:
         found = found.model_copy(update={"rolled_back": True})
+    if found.rolled_back and allowed and (older := _checkpoint_to_replay(job, state, found)):
+        reason = f"{story} again, so the job goes back to the checkpoint of step {older}"
+        return Recovery(reason, replays_from=older, refusal=refusal)
     if found.rolled_back or not allowed:
         return _give_up(state, Recovery(divergence_advice(job, state, found), 1, diverged=True))
     if ended := _ended_unsaved(state, story):
         return ended
-    refusal = f"The old plan stays: {story}" if _on_trial(state) or state.moving else ""
     return Recovery(f"{story}, so the job goes back to its last good state", refusal=refusal)
+
+
+def _checkpoint_to_replay(job: Job, state: ControllerState, found: Divergence) -> int | None:
+    """Weights can be wrong for some steps before they overflow, and so spoil every snapshot."""
+    assert state.order.launch
+    resume = state.order.launch.resume
+    suspect = {
+        "snapshot": True,
+        # With no snapshots, a replay that fails too would have cost the hand-over's steps.
+        "memory": job.settings.snapshot_interval != 0,
+        # Megatron saves the very weights that gave the bad step.
+        "disk": resume.step == found.step - 1,
+        "nothing": False,
+    }
+    older = max((step for step in state.checkpoints if step < resume.step), default=None)
+    untried = older not in state.replayed and not state.ending
+    return older if suspect[resume.source] and untried else None
 
 
 def divergence_advice(job: Job, state: ControllerState, found: Divergence) -> str:
@@ -166,6 +188,9 @@ def _give_up(state: ControllerState, end: Recovery) -> Recovery:
 
 def _ended_unsaved(state: ControllerState, story: str) -> Recovery | None:
     if not state.ending or state.resume.source == "memory":
+        return None
+    # Its snapshot is stored first. If that fails, the job goes on.
+    if state.can_refuse_ending and state.last_good_step > state.saved_step:
         return None
     code = state.ending.code if state.ending.signal else 1
     return Recovery(f"{state.ending.reason}, but nothing was saved: {story}", code)

@@ -1,10 +1,13 @@
 """Choose the state that a generation starts from."""
 
+from collections.abc import Collection
+
 from failslow.protocol import events
 from failslow.protocol.capabilities import Capabilities
 from failslow.protocol.orders import Resume
 from failslow.runlog.event_log import EventLog
 from failslow.storage.checkpoints import CheckpointStore
+from failslow.storage.snapshots import stored
 
 
 class NothingToResume(Exception):
@@ -17,8 +20,13 @@ def discard(store: CheckpointStore, step: int, why: str, event_log: EventLog) ->
     event_log.write(events.CheckpointDamaged(message, step=step, reason=why))
 
 
-def choose(capabilities: Capabilities, store: CheckpointStore, event_log: EventLog) -> Resume:
-    """From the disk. Raises OSError where that cannot be read, which proves nothing."""
+def choose(
+    capabilities: Capabilities, store: CheckpointStore, event_log: EventLog, last: int | None = None
+) -> Resume:
+    """From the disk. Raises OSError where that cannot be read, which proves nothing.
+
+    No checkpoint after `last` is taken, if there is one up to it.
+    """
     if not capabilities.uses_folder:
         return Resume()
     steps, tracker = store.steps(), store.tracker()
@@ -27,9 +35,10 @@ def choose(capabilities: Capabilities, store: CheckpointStore, event_log: EventL
     had_checkpoints = bool(steps) or tracker is not None
     if is_megatron and tracker == "release":
         return Resume()
-    if is_megatron and tracker and tracker.isdecimal():
+    if (tracked := store.tracked_step()) is not None:
         # As for Megatron, what lies beyond its tracker is unfinished, or was rolled back.
-        steps = [step for step in steps if step <= int(tracker)]
+        steps = [step for step in steps if step <= tracked]
+    steps = [step for step in steps if last is None or step <= last] or steps
     for step in steps:
         if is_megatron and not store.has_manifest(step):
             # Megatron wrote this one alone, so it is never moved.
@@ -62,3 +71,13 @@ def choose(capabilities: Capabilities, store: CheckpointStore, event_log: EventL
             f"would overwrite the run. Restore one, or choose another {flag}"
         )
     return Resume()
+
+
+def refuse_to_start_over(store: CheckpointStore, passed_over: Collection[int]) -> None:
+    """Call when there is no checkpoint, and no snapshot is usable."""
+    for step in store.snapshot_steps():
+        if step not in passed_over:
+            raise NothingToResume(
+                f"The snapshot in {stored(store.folder, step)} is incomplete, damaged or makes no "
+                "step, and there is no checkpoint. It is kept. Move it away to start from step 0"
+            )

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from failslow.config.job import Job
+from failslow.control import inheritance
 from failslow.control.membership import NodeMembership
 from failslow.control.recovery import Recovery
 from failslow.control.state import MAX_FAILED_STARTS, ControllerState
@@ -41,6 +42,7 @@ class SnapshotWatch:
         self._job, self._state = job, state
         self._membership, self._event_log = membership, event_log
         self._looked_at = 0.0
+        self._storing_since: float | None = None
 
     def glance(self, now: float) -> None:
         """While the job runs, it is only for show and for the watchdog's patience."""
@@ -56,9 +58,31 @@ class SnapshotWatch:
         if state.last_good_step > before:
             state.durable_at = now
 
+    def take_over(self, nodes: Iterable[NodeStatus], now: float) -> str:
+        """Call before a supervisor's first launch. Returns why the job must not start, if so."""
+        state, held = self._state, [each for node in nodes for each in node.snapshots]
+        verdict = inheritance.judge(
+            self._job, state.order.run.id, state.inheritance, held, state.saved_step
+        )
+        new = sorted(set(verdict.passed_over).difference(state.passed_over))
+        state.passed_over += new
+        if new and verdict.reason:
+            step = new[-1].step
+            message = f"The snapshot of step {step} is passed over, as {verdict.reason}"
+            self._event_log.write(
+                events.SnapshotSetAside(message, step=step, reason=verdict.reason)
+            )
+        self.look(now)
+        return verdict.refusal
+
     def judge(self, decided: Recovery) -> None:
         """Of the snapshot that the last generation started from."""
         state, launch = self._state, self._state.order.launch
+        if decided.replays_from is not None:
+            # All descend from the weights that keep giving a bad step.
+            nodes = filter(None, self._membership.statuses())
+            held = {each.snapshot for node in nodes for each in node.snapshots}
+            state.failed_starts += list(held) * MAX_FAILED_STARTS
         if not (launch and (snapshot := launch.resume.snapshot)):
             return
         if decided.snapshot_damaged:
@@ -82,7 +106,7 @@ class SnapshotWatch:
         there = {status.agent for status in self._membership.present(now)}
         # A node that is leaving stores its share too.
         nodes = (status for status in nodes if status.agent in there or status.leaving)
-        unfit = list(state.damaged_snapshots)
+        unfit = [*state.damaged_snapshots, *state.passed_over]
         if state.divergence:
             # Nothing has shown that the weights which gave the bad step are finite.
             unfit.append(SnapshotId(state.generation, state.divergence.step - 1))
@@ -94,3 +118,17 @@ class SnapshotWatch:
             f". The same command goes on from the snapshot of step {newest.snapshot.step}, unless "
             f"you delete {stored(self._job.ckpt_dir, newest.snapshot.step)}"
         )
+
+    def store_first(self, wanted: Holding, now: float) -> str | None:
+        """Have it stored while the job can still go on. Returns why that failed; None meanwhile."""
+        state, nodes = self._state, self._membership.present(now)
+        if state.order.store != wanted or self._storing_since is None:
+            state.instruct(store=wanted, store_id=state.order.store_id + 1)
+            self._storing_since = now
+        told = [n.stored for n in nodes if n.stored and n.stored.order == state.order.store_id]
+        if problem := max((each.problem for each in told), default=""):
+            return problem
+        if len(told) == len(nodes):
+            return ""
+        late = now - self._storing_since > self._job.settings.join_timeout
+        return f"{self._job.ckpt_dir} does not answer" if late else None

@@ -2,9 +2,10 @@
 
 from pydantic import BaseModel, ValidationError
 
+from failslow.control.inheritance import Inheritance
 from failslow.control.transitions import JobState, Progress
 from failslow.protocol.capabilities import Capabilities, TrainerInfo
-from failslow.protocol.orders import Directives, Drill, Order, Resume
+from failslow.protocol.orders import Directives, Drill, Order, Resume, Stop
 from failslow.protocol.requests import Request
 from failslow.protocol.snapshots import Holding, SnapshotId
 from failslow.storage.checkpoints import CheckpointStore
@@ -30,11 +31,13 @@ class RunState(BaseModel):
     """An operator pinned the plan."""
     ended: bool = False
     moved_generation: int = 0
+    saved_step: int | None = None
+    """That of the newest checkpoint. A tracker below it has been lowered."""
 
     @classmethod
     def load(cls, store: CheckpointStore) -> "RunState | None":
         try:
-            return cls.model_validate_json(patiently((store.private / "state.json").read_bytes))
+            return cls.model_validate_json(patiently(lambda: store.read_private("state.json")))
         except (OSError, ValidationError):
             return None
 
@@ -102,6 +105,9 @@ class ControllerState(BaseModel, extra="forbid"):
     resume: Resume = Resume()
     snapshot: Holding | None = None
     """The newest that is complete, and has not been set aside."""
+    inheritance: Inheritance = Inheritance()
+    passed_over: list[SnapshotId] = []
+    """Snapshots from an earlier start, which this command would not have reached."""
     damaged_snapshots: list[SnapshotId] = []
     failed_starts: list[SnapshotId] = []
     """A snapshot, once for each generation that loaded it and could not make a step."""
@@ -112,6 +118,8 @@ class ControllerState(BaseModel, extra="forbid"):
     announced: bool = False
     stepped: bool = False
     """The current generation has made a step."""
+    started_after: int = 0
+    """The step before its first."""
     step: int = 0
     furthest_step: int = 0
     made_before: int = 0
@@ -127,12 +135,18 @@ class ControllerState(BaseModel, extra="forbid"):
     divergence: Divergence | None = None
     rollbacks: list[int] = []
     """The step of the last good state, once for each time that the job went back to it."""
+    replayed: list[int] = []
+    """Checkpoints that the job went back to, as later states kept giving a bad step."""
+    replay_from: int | None = None
+    """The next generation does so."""
     tried_final_save: bool = False
     """Workers were started only to save a hand-over, and none has made a step since."""
     clear_at: float | None = None
     """The workers have nothing more to do, and are killed then if they have not all said so."""
     saved_step: int = 0
     """That of the newest checkpoint that is known to have been whole."""
+    checkpoints: list[int] = []
+    """The steps of the newest few, as last seen."""
     checkpoints_gone: bool = False
     """They were deleted, and nothing has been saved since."""
     saved_in_parts: int = 0
@@ -191,7 +205,18 @@ class ControllerState(BaseModel, extra="forbid"):
     def snapshots_set_aside(self) -> set[SnapshotId]:
         starts = self.failed_starts
         failed = {each for each in starts if starts.count(each) >= MAX_FAILED_STARTS}
-        return failed.union(self.damaged_snapshots)
+        return failed.union(self.damaged_snapshots, self.passed_over)
+
+    def outdates(self, saved_step: int, snapshot_step: int) -> bool:
+        """Whether the next start takes the checkpoint, and not the snapshot."""
+        # Of one step, the checkpoint can take more of a changed command, or was asked for.
+        wins_ties = not self.generation or self.order.stop == Stop.SAVE
+        return saved_step > snapshot_step or (wins_ties and 0 < saved_step == snapshot_step)
+
+    @property
+    def can_refuse_ending(self) -> bool:
+        """Somebody has asked for it, and the job could go on."""
+        return bool(self.ending and not self.ending.signal and not self.tried_final_save)
 
     @property
     def moving(self) -> bool:
@@ -217,6 +242,8 @@ class ControllerState(BaseModel, extra="forbid"):
     def run_state(self, nnodes: int) -> RunState:
         # A requeued job gets other hardware, which the old plan knows nothing of.
         requeued = self.ending and self.ending.excluded_hosts and not self.operator_pinned
+        # A lowered tracker must still show as one until a step has been made from it.
+        known = 0 if self.furthest_step else self.inheritance.saved_step
         return RunState(
             run_name=self.order.run_name,
             nnodes=nnodes,
@@ -225,6 +252,7 @@ class ControllerState(BaseModel, extra="forbid"):
             held=self.operator_pinned,
             ended=self.job_state == JobState.ENDED,
             moved_generation=self.moved_generation,
+            saved_step=max(self.saved_step, known),
         )
 
     def adopt(self, plan: Plan) -> None:

@@ -8,10 +8,12 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from failslow.config.job import Job
+from failslow.control.inheritance import Inheritance
 from failslow.control.state import ControllerState, RunState
+from failslow.errors import UserError
 from failslow.protocol.capabilities import TrainerInfo, expected_trainer
-from failslow.protocol.orders import Order
-from failslow.storage.checkpoints import CheckpointStore
+from failslow.protocol.orders import Order, RunIdentity
+from failslow.storage.checkpoints import TRACKER, CheckpointStore
 from failslow.storage.files import patiently, write_atomically
 from failslow.topology.split import Plan
 
@@ -47,23 +49,36 @@ def plan_to_resume(saved: Plan, expected: TrainerInfo) -> Plan:
 
 def begin_state(start: ControllerStart) -> None:
     """Call while the checkpoint folder is known to work: no controller needs it to start."""
-    store, expected = CheckpointStore(start.job.ckpt_dir), expected_trainer(start.job)
-    token = secrets.token_hex(8)
+    store = CheckpointStore(start.job.ckpt_dir)
+    state = first_state(start.job, store, start.run_name, time.monotonic())
+    (start.memory_folder / _FILE).write_text(state.model_dump_json())
+
+
+def first_state(job: Job, store: CheckpointStore, run_name: str, now: float) -> ControllerState:
+    expected, token = expected_trainer(job), secrets.token_hex(8)
     store.write_token(token)
     earlier = RunState.load(store)
+    found = patiently(lambda: _look_back(job, store, earlier))
     steps = patiently(store.steps)
+    steps = [step for step in steps if found.tracked_step is None or step <= found.tracked_step]
     manifest = next(filter(None, map(store.manifest, steps)), None)
     saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
-    state = ControllerState(
+    # A snapshot may have been copied to a new folder without the file that names its run.
+    run = patiently(store.run_id) or next((each.origin.run for each in found.stored), "")
+    found.new_run = not (run and job.saves_in_folder)
+    run = secrets.token_hex(8) if found.new_run else run
+    return ControllerState(
         # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
         order=Order(
             serial=time.time_ns() // 1000,
-            run_name=start.run_name,
+            run=RunIdentity(id=run, command=job.command_digest()),
+            run_name=run_name,
             folder_token=token,
             snapshot_key=secrets.token_hex(32),
         ),
+        inheritance=found,
         moved_generation=earlier.moved_generation if earlier else 0,
-        entered_at=time.monotonic(),
+        entered_at=now,
         plan=plan_to_resume(saved, expected),
         healthy_plan=earlier.home if earlier else None,
         operator_pinned=bool(earlier and earlier.held),
@@ -72,7 +87,31 @@ def begin_state(start: ControllerStart) -> None:
         saved_step=max(steps, default=0),
         reason="resume" if manifest else "start",
     )
-    (start.memory_folder / _FILE).write_text(state.model_dump_json())
+
+
+def _look_back(job: Job, store: CheckpointStore, earlier: RunState | None) -> Inheritance:
+    if not job.saves_in_folder:
+        return Inheritance()
+    stored, tracked, tracker = store.stored_snapshots(), store.tracked_step(), store.tracker()
+    if tracked is None and any(map(str.isdecimal, tracker or "")):
+        # Taken for torn, it would be set to the newest checkpoint against its author's wish.
+        raise UserError(
+            f"{store.folder / TRACKER} must hold a step's number alone, such as 1000, and holds "
+            f"{(tracker or '')[:40]!r}. Correct it, or delete it to go on from the newest."
+        )
+    saved_step = earlier.saved_step if earlier else 0
+    if saved_step is None:
+        # A file from before it was recorded. A stored snapshot came after all that lie below it.
+        last = max((each.snapshot.step for each in stored), default=0)
+        saved_step = next((step for step in store.steps() if step <= last), 0)
+    return Inheritance(
+        stored=tuple(stored),
+        stored_steps=tuple(store.snapshot_steps()),
+        saved_step=saved_step,
+        tracked_step=tracked,
+        tracked_is_ours=not tracked or tracked not in store.steps() or store.has_manifest(tracked),
+        damaged=tuple(step for step in store.damaged_steps() if step not in store.steps()),
+    )
 
 
 class StateKeeper:

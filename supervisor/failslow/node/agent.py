@@ -18,6 +18,7 @@ from failslow.node.network import PortReserve
 from failslow.node.services import Services
 from failslow.node.sharing import SharingCheck
 from failslow.node.snapshot_keeper import SnapshotKeeper
+from failslow.node.snapshot_store import SnapshotStore
 from failslow.node.telemetry.sensors import Sensors, visible_gpus
 from failslow.node.uplink import Uplink
 from failslow.node.workers.environment import is_preloaded
@@ -29,6 +30,7 @@ from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus, Workers
 from failslow.protocol.worker_messages import Assignment, Command
 from failslow.runlog import folder as log_folders
 from failslow.runlog.writer import BackgroundWriter
+from failslow.storage import snapshots
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.system import host
 
@@ -69,6 +71,7 @@ class Agent:
         self._loop, self._uplink, self._console, self._services = loop, uplink, console, services
         self._sharing = SharingCheck(CheckpointStore(job.ckpt_dir), loop.wake)
         self._snapshots = SnapshotKeeper(job, memory_folder, loop.wake, uplink.send)
+        self._store = SnapshotStore(job.ckpt_dir, snapshots.in_memory(memory_folder), loop.wake)
         ports = job.settings.master_port
         self._ports = PortReserve(port_range(ports) if ports else None)
         self._standby_pool = (
@@ -76,12 +79,14 @@ class Agent:
         )
         sensors = Sensors(visible_gpus(env) if job.device == "cuda" else [])
         self._site = Site(loop, env, self._standby_pool, sensors, self._write_output, uplink.send)
-        self._order = Order()
+        self._order = self._heard = Order()
+        """That which it follows, and the latest, which may be another job's."""
+        self._last_node: int | None = None
         self._worker_group: WorkerGroup | None = None
         self._log_folder: Path | None = None
         self._output: BackgroundWriter | None = None
         self._early_output = bytearray()
-        self._readiness: tuple[bool, ...] = ()
+        self._readiness: tuple[object, ...] = ()
         self._signal = 0
         self._departure: _Departure | None = None
         self._next_beat = self._next_notice = self._signalled_at = 0.0
@@ -92,9 +97,9 @@ class Agent:
             news = self._take_signals()
             if self._services:
                 self._services.tend()
-            if (order := self._uplink.order) and order is not self._order:
-                self._order, news = order, True
-                self._obey(order)
+            if (order := self._uplink.order) and order is not self._heard:
+                self._heard, news = order, True
+                self._hear(order)
             self._check_node_0()
             news |= self._tend_workers()
             now = time.monotonic()
@@ -125,7 +130,7 @@ class Agent:
             if not self._signal:
                 self._signal, grace = number, self._job.settings.grace
                 self._signalled_at = time.monotonic()
-                log.info(f"{signal_name(number)}: saving and stopping, within {grace:g} s")
+                log.info(f"{signal_name(number)}: stopping, within {grace:g} s")
                 in_job = self._node is not None or self._services
                 reason = f"Stopped by {signal_name(number)}"
                 self._depart(128 + number, reason, grace + _VERDICT_SECONDS if in_job else 0, True)
@@ -138,10 +143,29 @@ class Agent:
         if not self._departure or deadline < self._departure.deadline:
             self._departure = _Departure(code, reason, deadline, stores)
 
+    def _hear(self, order: Order) -> None:
+        if not self._uplink.is_foreign(order):
+            self._order = order
+            self._obey(order)
+        elif self._id in order.dismissed:
+            settings = self._job.settings
+            reason = (
+                f"Another job now listens at {self._job.master_addr}:{settings.redis_port}, and "
+                "this node's own has ended. Give each job its own --redis-port"
+            )
+            self._depart(1, reason, settings.grace if self._working else 0, True)
+
     def _obey(self, order: Order) -> None:
         node = self._node
+        self._last_node = self._last_node if node is None else node
+        if order.launch and self._id not in order.dismissed:
+            self._uplink.run = order.run
+        if order.store and order.intent != "exit" and node is not None:
+            self._store.obey(order.store_id, order.store, node)
         if self._id in order.dismissed:
-            self._depart(*order.dismissed[self._id], 0)
+            code, reason = order.dismissed[self._id]
+            # A new node 0 with other settings turns it away, and its snapshots may be the last.
+            self._depart(code, reason, 0, stores=code == 2)
         elif order.intent == "exit" and (node is not None or self._services):
             self._depart(order.exit_code, order.exit_reason, 0)
         elif order.stop_signal and node is not None:
@@ -221,6 +245,7 @@ class Agent:
         readiness = (
             bool(standby_pool and standby_pool.warm),
             self._sharing.shared,
+            self._store.outcome,
         )
         if readiness != self._readiness:
             self._readiness, news = readiness, True
@@ -237,7 +262,6 @@ class Agent:
         return Command(
             stop=Stop.SAVE if self._departure else self._order.stop,
             directives=directives,
-            new_split=self._order.new_split and not self._departure,
             copied=self._snapshots.copied,
         )
 
@@ -267,14 +291,16 @@ class Agent:
     def _status(self, leaving: bool = False) -> NodeStatus:
         group, parts = self._worker_group, self._snapshots.parts.values()
         address, master_seen_as = self._uplink.route
+        outsider = self._id not in self._heard.members
         return NodeStatus(
             agent=self._id,
             node=self._job.node_rank,
             host=socket.gethostname(),
             address=address,
             master_seen_as=master_seen_as,
-            fingerprint=self._job.fingerprint() if self._node is None else None,
-            arguments=self._job.comparable_arguments() if self._node is None else None,
+            run=self._uplink.run,
+            fingerprint=self._job.fingerprint() if outsider else None,
+            arguments=self._job.comparable_arguments() if outsider else None,
             gpus=self._site.sensors.uuids,
             gpu_addresses=self._site.sensors.addresses,
             order_seen=self._order.serial,
@@ -285,6 +311,7 @@ class Agent:
             shm_room=shutil.disk_usage(self._memory_folder).free,
             memory_room=host.memory_room(),
             snapshots=self._snapshots.holdings(),
+            stored=self._store.outcome,
             reusable_bytes=self._snapshots.reusable_bytes(),
             snapshot_port=self._snapshots.port,
             signal=self._signal,
@@ -296,6 +323,7 @@ class Agent:
         if not self._departure:
             return False
         out_of_touch = self._uplink.silence() > self._job.settings.node_timeout
+        out_of_touch |= self._heard is not self._order
         return now >= self._departure.deadline or (out_of_touch and not self._working)
 
     def _leave(self) -> int:
@@ -325,7 +353,20 @@ class Agent:
 
     def _store_snapshot(self, saved: bool) -> None:
         assert self._departure
-        order, node, grace = self._order, self._node, self._job.settings.grace
+        order, settings = self._order, self._job.settings
         unordered = order.intent != "exit" and self._departure.stores and not saved
-        if node is not None and (order.store or unordered):
-            self._snapshots.store(order.store, node, grace)
+        ordered = order.intent == "exit" and order.store and self._node is not None
+        if self._last_node is None or not (ordered or unordered):
+            return
+        # Memory has the only copy, so it is held for as long as the job would wait for a disk.
+        signalled = self._signal or order.stop_signal
+        deadline = time.monotonic() + max(1, settings.grace if signalled else settings.join_timeout)
+
+        def wait() -> bool:
+            nonlocal deadline
+            self._loop.turn(HEARTBEAT_SECONDS)
+            if self._loop.signals:
+                deadline = min(deadline, time.monotonic() + settings.grace)
+            return time.monotonic() < deadline
+
+        self._store.insist(order.store if ordered else None, self._last_node, wait)

@@ -5,8 +5,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
-import structlog
-
 from failslow.config.cluster import is_loopback
 from failslow.config.job import Job
 from failslow.node import snapshot_copies
@@ -16,8 +14,6 @@ from failslow.protocol.reports import Notice
 from failslow.protocol.snapshots import Holding, Part, SnapshotId
 from failslow.storage import snapshots
 from failslow.system.background import Background
-
-log = structlog.get_logger()
 
 # The next node may not have heard the key yet, or may just have died, which is told anyway.
 _FAILURES_BEFORE_A_WARNING = 2
@@ -75,29 +71,6 @@ class SnapshotKeeper:
             work = functools.partial(snapshot_copies.send, wanted, peer, order.snapshot_key, rate)
             self._copying = (snapshot, self._thread.submit(work))
             self._copying[1].add_done_callback(lambda _: self._received())
-
-    def store(self, wanted: Holding | None, node: int, seconds: float) -> None:
-        """Write this node's share of a snapshot to the checkpoint folder.
-
-        With none named, node 0 has gone. All is written then, as any of it may be needed.
-        """
-        parts = {
-            path: part
-            for path, part in snapshots.read_parts(self._folder).items()
-            if part.storable
-            and (not wanted or part.snapshot == wanted.snapshot)
-            and (not wanted or not part.is_copy or part.rank in wanted.copies)
-        }
-        if not parts:
-            return
-        work = functools.partial(snapshots.store, parts, self._job.ckpt_dir, node)
-        storing = Background("storing").submit(work, max(seconds, 1))
-        step = max(part.snapshot.step for part in parts.values())
-        what = f"This node's share of the snapshot of step {step}"
-        if problem := storing.exception() if storing.done() else "--grace ran out":
-            log.error(f"{what} could not be stored, and is lost: {problem}")
-        else:
-            log.info(f"{what} is in {snapshots.stored_on(self._job.ckpt_dir, step, node)}")
 
     def _find_stored(self) -> list[Part]:
         job = self._job

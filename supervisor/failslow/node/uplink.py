@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from failslow.bus import keys
 from failslow.bus.access import connect, find_password
 from failslow.node.network import route_to
-from failslow.protocol.orders import Order
+from failslow.protocol.orders import Order, RunIdentity
 from failslow.protocol.reports import (
     HEARTBEAT_SECONDS,
     Memberships,
@@ -26,12 +26,18 @@ _RESENT = 32
 _RETRY_SECONDS = 0.1
 
 
+def _read_order(client: redis.Redis) -> Order:
+    return Order.model_validate_json(client.get(keys.ORDER) or b"")
+
+
 class Uplink:
     def __init__(
         self, host: str, port: int, password: str | None, wake: Callable[[], None]
     ) -> None:
         self._host, self._port, self._password, self._wake = host, port, password, wake
         self.order: Order | None = None
+        self.run: RunIdentity | None = None
+        """That which this node has become a part of."""
         self.route = ("", "")
         """This node's address and node 0's, as they are on the way between the two."""
         self.problem = "no answer yet"
@@ -48,6 +54,10 @@ class Uplink:
     def silence(self) -> float:
         """Seconds since the controller was last known to be alive."""
         return time.monotonic() - self._heard_at
+
+    def is_foreign(self, order: Order) -> bool:
+        """Another job may take the port of one whose node 0 has gone."""
+        return bool(self.run and order.run.id != self.run.id)
 
     def send(self, report: Report) -> None:
         with self._changed:
@@ -87,14 +97,15 @@ class Uplink:
             return
         self._heard_at = time.monotonic()
         if self.order is None or serial != str(self.order.serial).encode():
-            self.order = Order.model_validate_json(client.get(keys.ORDER) or b"")
+            self.order = _read_order(client)
             self._wake()
             with self._changed:
                 self._changed.notify_all()
 
     def _deliver(self) -> None:
         while True:
-            with contextlib.suppress(redis.RedisError, OSError), self._connect() as client:
+            errors = (redis.RedisError, OSError, ValidationError)
+            with contextlib.suppress(*errors), self._connect() as client:
                 with self._changed:
                     self._changed.wait_for(lambda: self.order)
                 # Nothing is ever written to a Redis that is not a failslow job's.
@@ -104,16 +115,20 @@ class Uplink:
 
     def _deliver_to(self, client: redis.Redis) -> None:
         reports = list(self._recent)
+        foreign = True
         while True:
+            # Another job gets only the status, until it takes this node's run over or refuses it.
+            foreign = foreign and self.is_foreign(_read_order(client))
             with self._changed:
                 self._idle = True
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._outbox or self._status)
                 new, status, self._idle = list(self._outbox), self._status, False
                 self._outbox.clear()
-            batch = [report.model_dump_json().encode() for report in reports + new]
+            batch = [each.model_dump_json().encode() for each in reports + new if not foreign]
             try:
-                client.rpush(keys.INBOX, *batch, *filter(None, [status]))
+                if batch or status:
+                    client.rpush(keys.INBOX, *batch, *filter(None, [status]))
             except (redis.RedisError, OSError):
                 with self._changed:
                     self._outbox = collections.deque([*new, *self._outbox], maxlen=_BACKLOG)

@@ -28,7 +28,10 @@ class Capabilities(Message):
     moves_live: bool = False
     """Its layers move inside the running workers."""
     tied_checkpoints: str = ""
-    """Why its checkpoints load only at the split that wrote them, if so."""
+    """Why its checkpoints load only at the split that wrote them, if so.
+
+    Its workers then go to the script's own split for each save and load.
+    """
 
     @property
     def uses_folder(self) -> bool:

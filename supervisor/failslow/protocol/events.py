@@ -208,6 +208,17 @@ class CheckpointSkipped(Event):
     step: int
 
 
+@_event("checkpoint_set_aside", "warning")
+class CheckpointSetAside(Event):
+    step: int
+    reason: str
+
+
+@_event("checkpoint_tied", "warning")
+class CheckpointTied(Event):
+    step: int
+
+
 @_event("checkpoints_not_shared", "warning")
 class CheckpointsNotShared(Event):
     nodes: Sequence[int]

@@ -80,12 +80,26 @@ class Launch(Message):
     shared_checkpoints: bool
     peers: tuple[tuple[str, int], ...] = ()
     """Where each node takes copies of snapshots."""
+    run: str = ""
+    """The run's id."""
+    saved_step: int = 0
+    """That of the checkpoint which the state to resume from descends from."""
+    inherited: bool = False
+    """No step has been made under this command, so that state may be from another."""
+
+
+class RunIdentity(Message):
+    id: str = ""
+    """Made once, and kept in the checkpoint folder."""
+    command: str = ""
+    """A digest of node 0's command, which tells its successor where no folder can."""
 
 
 class Order(Message):
     """What every node should be doing."""
 
     serial: int = 0
+    run: RunIdentity = RunIdentity()
     run_name: str = ""
     """The time in the log folders' names."""
     folder_token: str = ""
@@ -95,15 +109,15 @@ class Order(Message):
     intent: Literal["clear", "run", "diagnose", "exit"] = "clear"
     launch: Launch | None = None
     stop: Stop = Stop.NO
-    new_split: bool = False
-    """The state that is put away will be loaded at another split of the layers."""
     stop_signal: int = 0
     """For scripts that can be asked to stop in no other way."""
     directives: Directives = Directives()
     snapshot_key: str = ""
     """Nodes prove to each other that they have it, before any snapshot travels."""
     store: Holding | None = None
-    """The snapshot that the nodes write to the checkpoint folder as they exit."""
+    """The snapshot that the nodes write to the checkpoint folder, at the latest as they exit."""
+    store_id: int = 0
+    """Grows each time that they are asked to."""
     device_timing: bool = False
     dismissed: dict[str, tuple[int, str]] = Field(default_factory=dict)
     """Agents that must leave, with their exit code and the reason."""

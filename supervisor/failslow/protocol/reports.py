@@ -7,7 +7,8 @@ from pydantic import Field, TypeAdapter, model_validator
 from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.message import Message
-from failslow.protocol.snapshots import Holding
+from failslow.protocol.orders import RunIdentity
+from failslow.protocol.snapshots import Holding, Stored
 
 HEARTBEAT_SECONDS = 1.0
 Phase = Literal["startup", "step", "evaluation", "save", "handover", "test"]
@@ -112,6 +113,8 @@ class NodeStatus(Message):
     host: str
     address: str
     master_seen_as: str
+    run: RunIdentity | None = None
+    """That which it has been a part of."""
     fingerprint: dict[str, str] | None = None
     """Sent until the agent is a member."""
     arguments: tuple[str, ...] | None = None
@@ -129,6 +132,7 @@ class NodeStatus(Message):
     shm_room: int = 0
     memory_room: int = 0
     snapshots: tuple[Holding, ...] = ()
+    stored: Stored | None = None
     reusable_bytes: int = 0
     """Memory that is set aside for the next snapshot already."""
     snapshot_port: int = 0

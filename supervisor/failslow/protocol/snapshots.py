@@ -2,7 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from pydantic import Field
+
 from failslow.protocol.message import Message
+from failslow.topology.layout import Topology
 
 
 class SnapshotId(NamedTuple):
@@ -13,13 +16,36 @@ class SnapshotId(NamedTuple):
     step: int
 
 
+class Source(NamedTuple):
+    """Another run's checkpoint, from which this run began."""
+
+    flags: str = ""
+    step: int = 0
+
+
+class Origin(Message):
+    """Whose state a snapshot is. The defaults stand for format 1, which does not say."""
+
+    run: str = ""
+    checkpoint: int = 0
+    """The step of the run's checkpoint that it descends from."""
+    ckpt_step: int | None = None
+    """Megatron's --ckpt-step, which the run has obeyed."""
+    source: Source = Source()
+    topology: Topology | None = None
+    nnodes: int = 0
+
+
 class Part(Message):
     """Describes one rank's file. It is written last, so it shows that the file is whole."""
 
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     snapshot: SnapshotId
     rank: int
     world_size: int
+    origin: Origin = Origin()
+    definition: dict[str, str] = Field(default_factory=dict)
+    """What makes the model and the order of its data, by name."""
     layers: tuple[int, ...] = ()
     table_bytes: int = 0
     """The file begins with a table of its shards."""
@@ -40,8 +66,17 @@ class Holding(Message):
 
     snapshot: SnapshotId
     world_size: int
+    origin: Origin = Origin()
     layers: tuple[int, ...] = ()
     storable: bool = False
     ranks: tuple[int, ...] = ()
     copies: tuple[int, ...] = ()
     """The ranks of which there is only the copy that another node sent."""
+
+
+class Stored(Message):
+    """A node has tried to write its share of a snapshot to the checkpoint folder."""
+
+    order: int
+    """The `store_id` of the order that asked for it."""
+    problem: str = ""

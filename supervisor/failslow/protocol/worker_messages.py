@@ -40,7 +40,6 @@ class Assignment(Message):
 class Command(Message):
     stop: Stop
     directives: Directives
-    new_split: bool = False
     copied: SnapshotId | None = None
     """The agent no longer reads this snapshot, to copy it to another node."""
 

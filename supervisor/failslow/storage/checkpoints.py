@@ -17,6 +17,7 @@ from pydantic import BaseModel, ValidationError
 
 from failslow.errors import UserError
 from failslow.protocol.message import Layout
+from failslow.protocol.snapshots import Holding
 from failslow.storage import snapshots
 from failslow.storage.files import names_in, patiently, sync, write_atomically
 from failslow.topology.split import Plan
@@ -24,7 +25,11 @@ from failslow.topology.split import Plan
 FORMAT = 1
 MANIFEST = "failslow.json"
 TRACKER = "latest_checkpointed_iteration.txt"
+RUN_ID = "failslow_run_id.txt"
+"""Not hidden, so that it is copied and deleted with the checkpoints."""
 _NAME = re.compile(r"iter_(\d{7,})")
+_DAMAGED = re.compile(r"iter_(\d{7,})\.damaged-.*")
+_UNTRACKED = "untracked-"
 
 
 class Fenced(Exception):
@@ -54,6 +59,14 @@ def checksum(path: Path) -> FileSum:
         while block := file.read(1 << 22):
             size, crc = size + len(block), zlib.crc32(block, crc)
     return FileSum(size=size, crc32=crc)
+
+
+def _read_word(path: Path) -> str | None:
+    """An operator may have typed it."""
+    try:
+        return path.read_text(encoding="utf-8-sig", errors="replace").strip()
+    except FileNotFoundError:
+        return None
 
 
 class CheckpointStore:
@@ -107,10 +120,27 @@ class CheckpointStore:
 
     def tracker(self) -> str | None:
         """What Megatron's tracker file says, if there is one."""
-        try:
-            return (self.folder / TRACKER).read_text(errors="replace").strip()
-        except FileNotFoundError:
+        return _read_word(self.folder / TRACKER)
+
+    def tracked_step(self) -> int | None:
+        """No checkpoint beyond it counts. None if the tracker is missing or torn."""
+        tracker = self.tracker()
+        if tracker == "release":
+            return 0
+        if not (tracker and tracker.isdecimal()):
             return None
+        # A crash may have come between the publishing of a checkpoint and its tracking.
+        return max([int(tracker), *(self._untracked_steps() & set(self.steps()))])
+
+    def _untracked_steps(self) -> set[int]:
+        endings = (name.partition(_UNTRACKED)[2] for name in self.private_names())
+        return {int(ending) for ending in endings if ending.isdecimal()}
+
+    def run_id(self) -> str | None:
+        return _read_word(self.folder / RUN_ID) or None
+
+    def write_run_id(self, run_id: str) -> None:
+        write_atomically(self.folder / RUN_ID, f"{run_id}\n")
 
     def has_manifest(self, step: int) -> bool:
         return (self.path(step) / MANIFEST).exists()
@@ -133,11 +163,27 @@ class CheckpointStore:
         """Those that were stored here, once a checkpoint has outdated them."""
         snapshots.remove_stored(self.folder, through_step)
 
+    def stored_snapshots(self) -> list[Holding]:
+        return snapshots.describe_stored(self.folder)
+
+    def snapshot_steps(self) -> list[int]:
+        return snapshots.stored_steps(self.folder)
+
+    def set_snapshot_aside(self, step: int) -> Path:
+        return snapshots.set_aside(self.folder, step)
+
     def has_set_aside(self) -> bool:
-        return any(".damaged-" in name for name in names_in(self.folder))
+        return bool(self.damaged_steps())
+
+    def damaged_steps(self) -> list[int]:
+        matches = map(_DAMAGED.fullmatch, names_in(self.folder))
+        return [int(match[1]) for match in matches if match]
 
     def private_names(self) -> list[str]:
         return names_in(self.private)
+
+    def read_private(self, name: str) -> bytes:
+        return (self.private / name).read_bytes()
 
     def write_private(self, name: str, text: str) -> None:
         write_atomically(self.private / name, text, durable=False)
@@ -145,6 +191,19 @@ class CheckpointStore:
     def set_aside(self, step: int) -> Path:
         target = self.path(step).with_suffix(f".damaged-{time.time_ns()}")
         return self.path(step).rename(target)
+
+    def pass_over(self, generation: int, after: int, step: int) -> dict[int, Path]:
+        """The run has gone back to `after`, and is about to publish `step`. Nothing is deleted.
+
+        What Megatron wrote alone is moved only if it is in the way.
+        """
+        moved = {}
+        for each in self.steps():
+            if each > after and (each == step or self.has_manifest(each)):
+                self._raise_if_fenced(generation)
+                aside = self.path(each).with_suffix(f".set-aside-{time.time_ns()}")
+                moved[each] = self.path(each).rename(aside)
+        return moved
 
     def check_model(self, identity: dict[str, Any]) -> None:
         """Refuse a folder that the bundled trainer could not resume from. Changes nothing."""
@@ -202,6 +261,7 @@ class CheckpointStore:
         staged = self.staging(generation) / target.name
         sync(staged)
         fenced = self._through_fence(generation, staged, target.name)
+        (self.private / f"{_UNTRACKED}{step}").touch()
         replaced = None
         if target.exists():
             replaced = self._through_fence(generation, target, "replaced")
@@ -220,9 +280,12 @@ class CheckpointStore:
 
     def track(self, step: int) -> None:
         write_atomically(self.folder / TRACKER, str(step))
+        for each in self._untracked_steps():
+            (self.private / f"{_UNTRACKED}{each}").unlink(missing_ok=True)
 
     def prune(self, generation: int, keep: int) -> None:
-        for step in self.steps()[keep:]:
+        tracked = self.tracked_step()
+        for step in [each for each in self.steps() if tracked is None or each <= tracked][keep:]:
             self.remove(generation, step)
 
     def remove(self, generation: int, step: int) -> None:
@@ -236,7 +299,7 @@ class CheckpointStore:
             self._raise_if_fenced(generation, error)
             raise
 
-    def _raise_if_fenced(self, generation: int, error: OSError) -> None:
+    def _raise_if_fenced(self, generation: int, error: OSError | None = None) -> None:
         """A fence is also missing from a folder that has been deleted."""
         if self.fenced_generation() > generation:
             raise Fenced(f"generation {generation} may no longer publish") from error

@@ -7,6 +7,7 @@ so has each rank whose copies the node takes. One of the two is whole while the 
 import contextlib
 import re
 import shutil
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -81,12 +82,36 @@ def holdings(parts: Iterable[Part]) -> tuple[Holding, ...]:
         Holding(
             snapshot=snapshot,
             world_size=held[0].world_size,
+            origin=held[0].origin,
             layers=held[0].layers,
             storable=held[0].storable,
             ranks=tuple(part.rank for part in held if not part.is_copy),
             copies=tuple(part.rank for part in held if part.is_copy),
         )
         for snapshot, held in by_snapshot.items()
+    )
+
+
+def describe_stored(checkpoints: Path) -> list[Holding]:
+    """One node's share of each snapshot there, which says whose the whole is."""
+    found = []
+    for step in stored_steps(checkpoints):
+        folder = stored(checkpoints, step)
+        shares = (read_parts(folder / name) for name in sorted(names_in(folder)))
+        for held in holdings(next(filter(None, shares), {}).values()):
+            # Format 1 tells the number of nodes only by how many ranks each had.
+            nnodes = held.origin.nnodes or held.world_size // (len(held.ranks) or len(held.copies))
+            origin = held.origin.model_copy(update={"nnodes": nnodes})
+            found.append(held.model_copy(update={"origin": origin}))
+    return found
+
+
+def unfit(checkpoints: Path, step: int, why: str) -> str:
+    """The refusal of a snapshot that does not fit the command."""
+    return (
+        f"The snapshot of step {step} does not fit this command: {why.removesuffix('.')}. It is "
+        f"kept. Run the command that took it, or move {stored(checkpoints, step)} away to go on "
+        "without its steps"
     )
 
 
@@ -97,19 +122,42 @@ def reusable_bytes(folder: Path) -> int:
     return 0
 
 
-def store(parts: Mapping[Path, Part], checkpoints: Path, node: int) -> None:
-    """Write parts from memory to where the next start on this node finds them."""
+def store(parts: Mapping[Path, Part], checkpoints: Path, node: int, foreign: bool = False) -> Path:
+    """Write parts from memory to where the next start on this node finds them.
+
+    In a `foreign` folder, which is another run's now, no start finds them. Returns the first's.
+    """
+    folders = []
     for path, part in parts.items():
-        folder = stored_on(checkpoints, part.snapshot.step, node)
-        folder.mkdir(parents=True, exist_ok=True)
-        target = folder / f"{'copy' if part.is_copy else 'own'}-{part.rank}.bin"
-        withdraw(target)
-        with path.open("rb") as source, target.open("wb") as file:
+        whole = stored(checkpoints, part.snapshot.step)
+        whole = whole.with_suffix(f".run-{part.origin.run}") if foreign else whole
+        folders.append(whole / f"node{node}")
+        target = folders[-1] / f"{'copy' if part.is_copy else 'own'}-{part.rank}.bin"
+        if read_part(target) != part:
+            _store_part(path, part, target)
+    return folders[0]
+
+
+def _store_part(path: Path, part: Part, target: Path) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # An earlier snapshot of this step may be there, and the disk may fill up.
+    partial = target.with_suffix(".partial")
+    try:
+        with path.open("rb") as source, partial.open("wb") as file:
             for start in range(0, part.size, _BLOCK_BYTES):
                 file.write(source.read(min(_BLOCK_BYTES, part.size - start)))
-        sync(target)
-        describe(target, part, durable=True)
-        sync(folder)
+        sync(partial)
+        withdraw(target)
+        partial.replace(target)
+    finally:
+        partial.unlink(missing_ok=True)
+    describe(target, part, durable=True)
+    sync(target.parent)
+
+
+def set_aside(checkpoints: Path, step: int) -> Path:
+    folder = stored(checkpoints, step)
+    return folder.rename(folder.with_suffix(f".set-aside-{time.time_ns()}"))
 
 
 def remove_stored(checkpoints: Path, through_step: int) -> None:

@@ -1,0 +1,104 @@
+"""The script's own split of the layers, at which its checkpoints must load without failslow."""
+
+from argparse import Namespace
+from pathlib import Path
+
+from failslow.errors import UserError
+from failslow.storage.checkpoints import CheckpointStore, Manifest
+from failslow.storage.files import patiently
+from megatron_patches.distributed.pipeline_layout import usual_parts
+
+# Megatron's ways to give a split beside a layout.
+FLAGS = (
+    "decoder_first_pipeline_num_layers",
+    "decoder_last_pipeline_num_layers",
+    "account_for_embedding_in_pipeline_split",
+    "account_for_loss_in_pipeline_split",
+)
+# Of Megatron's formats, only torch_dist numbers the layers across stages. It writes this file.
+_GLOBAL_NAMES = "metadata.json"
+
+
+def other_parts(args: Namespace, chunks: int) -> list[list[str]]:
+    """What each chunk holds, by the script's own settings."""
+    if not args.pipeline_model_parallel_layout:
+        return usual_parts(chunks, args.mtp_num_layers or 0)
+    # Hooks import this file also for releases that lack it.
+    from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+
+    parsed = PipelineParallelLayerLayout.parse_str_to_list(args.pipeline_model_parallel_layout)
+    return [[part.name for part in chunk] for chunk in parsed]
+
+
+def layers(args: Namespace, chunks: int) -> tuple[int, ...]:
+    """As Megatron would divide them. `args` have been validated."""
+    if args.pipeline_model_parallel_layout:
+        return tuple(parts.count("decoder") for parts in other_parts(args, chunks))
+    stages, total = args.pipeline_model_parallel_size, args.num_layers or 0
+    first, last, embedding, loss = (getattr(args, name, None) for name in FLAGS)
+    ends = {stage: n for stage, n in ((0, first), (stages - 1, last)) if n is not None}
+    middle = total + bool(embedding) + bool(loss) - sum(ends.values())
+    share = middle // max(1, stages - len(ends))
+    counts = [ends.get(chunk % stages, share) // (chunks // stages) for chunk in range(chunks)]
+    counts[0] -= bool(embedding)
+    counts[-1] -= bool(loss)
+    return tuple(counts)
+
+
+def ties(args: Namespace) -> str:
+    """Why this job's checkpoints load only at the split that wrote them, if so."""
+    if not args.save:
+        return ""
+    if args.ckpt_format != "torch_dist":
+        return f"checkpoints in --ckpt-format {args.ckpt_format} load only at their own split"
+    if args.no_save_optim:
+        return ""
+    if args.use_precision_aware_optimizer:
+        return "the precision-aware optimizer's checkpoints load only at their own split"
+    if args.use_distributed_optimizer and not saves_reshardably(args):
+        return (
+            "without --dist-ckpt-optim-fully-reshardable the distributed optimizer's checkpoints "
+            "load only at their own split"
+        )
+    return ""
+
+
+def saves_reshardably(args: Namespace) -> bool:
+    return bool(getattr(args, "dist_ckpt_optim_fully_reshardable", False))
+
+
+def of_checkpoint(args: Namespace, chunks: int) -> tuple[int, ...]:
+    """The only split at which the checkpoint to load can be read, if its manifest names one."""
+    folder, weights_only = args.load, args.finetune or args.no_load_optim
+    if not (manifest := _manifest(folder, args.ckpt_step)) and not _tracks(folder):
+        folder, weights_only = args.pretrained_checkpoint, True
+        manifest = _manifest(folder, args.ckpt_step)
+    if not manifest or manifest.any_split or manifest.layout.pp == 1:
+        return ()
+    by_stage = _GLOBAL_NAMES not in manifest.files
+    split = manifest.plan.layers
+    if not split or (weights_only and not by_stage):
+        return ()
+    if (len(split), sum(split)) == (chunks, args.num_layers):
+        return split
+    if by_stage:
+        raise UserError(
+            f"The checkpoint in {folder} has the layers {list(split)}, and its format loads at no "
+            f"other split. This job has {args.num_layers} layers in {chunks} chunk(s). Give it "
+            "that run's pipeline settings."
+        )
+    return ()  # Megatron says itself what it cannot load.
+
+
+def _tracks(folder: str | None) -> bool:
+    return bool(folder and patiently(CheckpointStore(Path(folder)).tracker))
+
+
+def _manifest(folder: str | None, step: int | None) -> Manifest | None:
+    if not folder or not Path(folder).is_dir():
+        return None
+    store = CheckpointStore(Path(folder))
+    tracker = patiently(store.tracker) or ""
+    if step is None and not tracker.isdecimal():
+        return None
+    return patiently(lambda: store.read_manifest(int(tracker) if step is None else step))

@@ -1,6 +1,6 @@
-"""What the first release wrote still opens, and what was written against it still runs.
+"""What the releases wrote still opens, and what was written against them still runs.
 
-make_fixtures.py says how the fixtures were made.
+make_fixtures.py and make_fixtures_da457cd.py say how the fixtures were made.
 """
 
 import importlib
@@ -10,7 +10,6 @@ import operator
 import os
 import re
 import shutil
-import tarfile
 from pathlib import Path
 
 import click
@@ -22,20 +21,12 @@ from failslow.config.job import resolve
 from failslow.report.page import write_report
 from failslow.report.story import read_story
 from failslow.runlog.rank_history import read_rank_history
+from tests.release.pinned import FIXTURES, check_losses, pinned, unpack
 from tests.stock.jobs import OWN_SCRIPT, checkout
 
-FIXTURES = Path(__file__).with_name("fixtures")
 ROOT = Path(__file__).parents[2]
-
-
-def pinned(name):
-    return json.loads((FIXTURES / f"{name}.json").read_text())
-
-
-def unpack(name, folder):
-    with tarfile.open(FIXTURES / f"{name}.tar.xz") as archive:
-        archive.extraction_filter = getattr(tarfile, "data_filter", None)
-        archive.extractall(folder)
+INTERFACES = {"0166ac4": pinned("interface"), "da457cd": pinned("da457cd/interface")}
+each_release = pytest.mark.parametrize("interface", INTERFACES.values(), ids=INTERFACES)
 
 
 def resume(supervisor, tmp_path, name, beside, **options):
@@ -44,14 +35,10 @@ def resume(supervisor, tmp_path, name, beside, **options):
     unpack(name, tmp_path / "node")
     shutil.copy(beside, tmp_path / "node")
     job = supervisor(*sequel["arguments"], **options)
-    losses = {int(step): loss for step, loss in sequel["losses"].items()}
-    status = job.wait_running(step=max(losses))
+    check_losses(job, sequel)
+    status = job.wait_running()
     assert {name: status[name] for name in sequel["plan"]} == sequel["plan"]
     assert {tuple(worker["layers"]) for worker in status["workers"]} == {(0,), (1, 2, 3)}
-    job.wait_for(lambda: max(losses) in job.losses())
-    first = dict(list(job.losses().items())[: len(losses)])
-    # Another CPU sums in another order.
-    assert first == pytest.approx(losses, abs=1e-4)
     return job
 
 
@@ -64,10 +51,11 @@ def move_layers_with_keys(job):
 
 def test_the_bundled_trainers_checkpoint_resumes_and_its_keys_work(supervisor, tmp_path):
     job = resume(supervisor, tmp_path, "bundled", FIXTURES / "config.yaml")
-    interface, status = pinned("interface"), json.loads(job.must("status", "--json"))
-    assert set(interface["status"]) <= set(status)
-    assert set(interface["worker"]) <= set(status["workers"][0])
-    assert set(interface["redis_keys"]) <= set(job.redis.keys())
+    status = json.loads(job.must("status", "--json"))
+    for interface in INTERFACES.values():
+        assert set(interface["status"]) <= set(status)
+        assert set(interface["worker"]) <= set(status["workers"][0])
+        assert set(interface["redis_keys"]) <= set(job.redis.keys())
     move_layers_with_keys(job)
     job.redis.set("finished", 1)
     job.finish()
@@ -79,6 +67,13 @@ def test_the_bundled_trainers_checkpoint_resumes_and_its_keys_work(supervisor, t
         assert old[name] <= set(job.events(name)[0])
     first_step = (tmp_path / "old/latest/steps.jsonl").read_text().partition("\n")[0]
     assert set(json.loads(first_step)) <= set(job.steps()[0])
+
+    later = INTERFACES["da457cd"]
+    assert set(later["step"]) <= set(job.steps()[0])
+    for name in ("generation_started", "restart_begun", "plan_applied", "run_finished"):
+        assert set(later["event_fields"][name]) <= set(job.events(name)[0])
+    hosts = json.loads(CliRunner().invoke(main.main, ["hosts", str(job.logdir), "--json"]).output)
+    assert set(later["hosts"]) <= set(hosts) and set(later["host"]) <= set(hosts["hosts"][0])
 
 
 @pytest.mark.slow
@@ -118,24 +113,29 @@ def test_a_config_means_the_same():
 
 
 def options(command):
-    found = [each for each in command.params if isinstance(each, click.Option)]
-    return {word: option.is_flag for option in found for word in option.opts}
+    found = command.get_params(click.Context(command))
+    return {w: each.is_flag for each in found if isinstance(each, click.Option) for w in each.opts}
 
 
-def test_every_flag_and_command_is_still_there():
-    interface, context = pinned("interface"), click.Context(main.main)
+@each_release
+def test_every_flag_and_command_is_still_there(interface):
+    context = click.Context(main.main)
     assert interface["flags"].items() <= options(run.main).items()
     for name, expected in interface["commands"].items():
         assert expected.items() <= options(main.main.get_command(context, name)).items()
 
 
-def test_every_event_is_still_written():
+@each_release
+def test_every_event_is_still_written(interface):
     files = [*ROOT.glob("megatron_patches/**/*.py"), *ROOT.glob("supervisor/**/*.py")]
     source = "".join(path.read_text() for path in files if path.parent.name != "report")
-    assert set(pinned("interface")["events"]) <= set(re.findall(r'"(\w+)"', source))
+    assert set(interface["events"]) <= set(re.findall(r'"(\w+)"', source))
 
 
-@pytest.mark.parametrize(("function", "parameters"), pinned("interface")["functions"].items())
+@pytest.mark.parametrize(
+    ("function", "parameters"),
+    [each for interface in INTERFACES.values() for each in interface["functions"].items()],
+)
 def test_a_public_function_takes_the_same_calls(function, parameters):
     module, _, path = function.partition(":")
     signature = inspect.signature(operator.attrgetter(path)(importlib.import_module(module)))

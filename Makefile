@@ -3,7 +3,7 @@ BIN := .venv/bin
 # scripts/setup.sh puts programs from conda-forge here when it cannot use apt.
 export PATH := $(PATH):$(CURDIR)/.tools/conda/bin
 
-.PHONY: setup test-setup run demo test test-slow test-compat test-releases test-cuda-abi test-gpu lint simulate chaos bench
+.PHONY: setup test-setup run demo test test-jobs test-slow test-compat test-releases test-cuda-abi test-gpu lint simulate chaos bench
 
 setup:
 	@scripts/setup.sh
@@ -23,6 +23,9 @@ test-setup:
 
 test: test-setup
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+
+test-jobs: test-setup
+	$(BIN)/pytest -n 2 --dist worksteal -m "nodes or storage" $(ARGS)
 
 # A Megatron-LM checkout imports triton, which is kept out of the other tests' way.
 .tools/triton: | test-setup

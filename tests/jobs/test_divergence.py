@@ -77,3 +77,18 @@ def test_a_script_that_reports_no_loss_gets_the_event_and_is_left_alone(supervis
     job = supervisor("--", tmp_path / "train.py")
     job.finish()
     assert [(e["step"], e["ranks"]) for e in job.events("loss_diverged")] == [(12, [0])]
+
+
+@pytest.mark.storage
+def test_weights_that_spoil_both_snapshots_are_left_for_the_checkpoint(
+    supervisor, reference, faults
+):
+    model = (*TINY, "--tp", 1, "--pp", 1, "--save-interval", 20)
+    faults.arm("spoil a weight", step=23)
+    job = supervisor(*model, "--snapshot-interval", 2, env=faults.env)
+    bad = job.wait_for_event("loss_recovered")["step"]
+    job.stop()
+    _, *from_memory, last = job.events("generation_started")
+    assert from_memory and all(23 < each["step"] < bad for each in from_memory)
+    assert (last["source"], last["step"]) == ("disk", 20)
+    reference.check(model, job.losses())

@@ -21,7 +21,7 @@ def lost_no_step(job):
     return [step["step"] for step in job.steps()] == list(range(1, len(job.steps()) + 1))
 
 
-@pytest.mark.slow
+@pytest.mark.storage
 def test_a_folder_that_turns_read_only_or_is_deleted_costs_no_step(disk, supervisor, reference):
     job = supervisor(*PP2, "--ckpt-dir", disk.path / "saved")
     job.wait_running()
@@ -112,3 +112,14 @@ def test_preemption_tries_to_save_for_as_long_as_the_grace_lasts(disk, superviso
         disk.set("")
     job.finish(128 + signal.SIGTERM if mended else 1)
     assert bool(list(disk.backing.glob("iter_*"))) == mended
+
+
+@pytest.mark.storage
+def test_a_job_that_gives_up_holds_its_snapshot_until_it_can_be_stored(disk, supervisor):
+    job = supervisor(*PP2, "--ckpt-dir", disk.path, "--snapshot-interval", 2, "--max-restarts", 0)
+    job.wait_running(step=8)
+    with disk.being("read-only"):
+        os.kill(job.worker_pid(0), signal.SIGKILL)
+        job.wait_for(lambda: "held until it can be stored" in job.console(), "the warning")
+    job.finish(1)
+    assert len(list(disk.backing.glob("snapshot_*/node0/*.json"))) == 2

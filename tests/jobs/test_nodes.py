@@ -62,7 +62,7 @@ def test_layers_move_between_nodes_that_share_no_folder(node, reference):
         assert "was saved in parts" in again.console()
 
 
-@pytest.mark.slow
+@pytest.mark.nodes
 def test_lost_and_drained_nodes_are_replaced(node, reference, tmp_path):
     shared = ("--ckpt-dir", tmp_path / "shared", "--save-interval", 10, "--node-timeout", 3)
     shared += ("--allow-requeue",)

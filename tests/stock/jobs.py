@@ -4,12 +4,14 @@ import itertools
 import os
 import re
 import signal
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
 import pytest
 
-from tests.harness import NO_SNAPSHOTS, Supervisor
+from tests.harness import NO_SNAPSHOTS, Supervisor, clean_environment, free_port
 
 OWN_SCRIPT = Path(__file__).with_name("pretrain_script.py")
 PP2_DP2 = ("--pp", 2, "--nproc-per-node", 4, "--mitigate", "off", "--snapshot-interval", 2)
@@ -29,6 +31,13 @@ _LOG_LINE = re.compile(
 )
 
 
+_CHECKOUT = pytest.param("checkout", marks=pytest.mark.slow)
+_INSTALLED = pytest.param("installed", marks=pytest.mark.compat)
+on_checkout = pytest.mark.parametrize("release", [_CHECKOUT], indirect=True)
+on_installed = pytest.mark.parametrize("release", [_INSTALLED], indirect=True)
+on_both = pytest.mark.parametrize("release", [_CHECKOUT, _INSTALLED], indirect=True)
+
+
 def checkout():
     if not os.environ.get("MEGATRON_LM_PATH"):
         pytest.skip("Set MEGATRON_LM_PATH to a checkout of Megatron-LM at core_v0.16.1")
@@ -45,6 +54,23 @@ def logged(job):
 
 def logged_losses(job):
     return {int(step): float(loss) for step, _, _, loss in _LOG_LINE.findall(job.output())}
+
+
+def run_alone(job, script, ranks, env):
+    """The losses that Megatron logs under torchrun, with the flags that the job added for a CPU."""
+    added = job.events("megatron_arguments")[0]["message"].partition("Added: ")[2]
+    torchrun = ("-m", "torch.distributed.run", "--master-port", free_port(), "--nproc-per-node")
+    words = (*torchrun, ranks, Path(__file__).with_name("alone.py"), *script, *added.split())
+    done = subprocess.run(
+        [sys.executable, *map(str, words)],
+        cwd=job.folder,
+        env=clean_environment(GLOO_SOCKET_IFNAME="lo", **env),
+        capture_output=True,
+        text=True,
+    )
+    losses = {int(step): float(loss) for step, _, _, loss in _LOG_LINE.findall(done.stdout)}
+    assert losses, done.stdout[-2000:] + done.stderr[-6000:]
+    return losses
 
 
 def micro_batches(job):

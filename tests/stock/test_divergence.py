@@ -49,7 +49,9 @@ def test_a_nan_that_recurs_ends_the_job_with_its_good_checkpoints(start, checks,
     assert [(e["step"], e["ranks"]) for e in job.events("loss_diverged")] == [(7, [0, 1])]
     # This release counts the steps to skip from 0.
     assert "--iterations-to-skip 6" in job.console().splitlines()[-1]
-    assert len(job.events("generation_started")) == 2 and not (job.folder / "merged").exists()
+    # The weights that Megatron saves with its verdict are suspect, so step 5 is tried too.
+    assert [event["step"] for event in job.events("generation_started")] == [0, *kept]
+    assert not (job.folder / "merged").exists()
     assert max(step["step"] for step in job.steps()) == 6
     assert CheckpointStore(job.folder / "saved").steps() == kept
 

@@ -55,10 +55,9 @@ def test_multi_token_prediction_recomputation_sgd_and_legacy_checkpoints(supervi
     command = ("--tp", 2, *stock(4, DENSE))
     job = supervisor("--snapshot-interval", 2, *command)
     move_twice_and_kill(job)
-    assert "do not load at another split" in job.command("repartition", "2,2", "--disk").stderr
-    job.must("restart", "--disk")
+    job.must("repartition", "3,1", "--disk")
     job.advance(3)
-    assert jobs.split_held(job) == [1, 3]
+    assert jobs.split_held(job) == [3, 1]
     job.kill()
     assert sources(job) == ["nothing", "live", "live", "snapshot", "disk"]
     assert jobs.References(tmp_path).worst_difference(job, command) <= 1e-5

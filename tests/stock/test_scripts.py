@@ -4,22 +4,22 @@ import os
 import re
 import shutil
 import signal
-import subprocess
-import sys
 
 import pytest
 
 from failslow.storage.checkpoints import MANIFEST, TRACKER
-from tests.harness import NO_SNAPSHOTS, clean_environment, free_port, is_alive
+from tests.harness import NO_SNAPSHOTS, is_alive
 from tests.stock.jobs import (
     MODEL,
     OWN_SCRIPT,
     SAVING,
-    checkout,
     compare,
     layers,
     logged,
     logged_losses,
+    on_both,
+    on_checkout,
+    run_alone,
 )
 
 pytestmark = pytest.mark.timeout(900)
@@ -27,34 +27,6 @@ pytestmark = pytest.mark.timeout(900)
 ONE = ("--mitigate", "off", "--", OWN_SCRIPT, *MODEL)
 DP2 = ("--nproc-per-node", 2, *ONE)
 PP2 = ("--pp", 2, *ONE)
-
-on_checkout = pytest.mark.parametrize(
-    "release", [pytest.param("checkout", marks=pytest.mark.slow)], indirect=True
-)
-on_both = pytest.mark.parametrize(
-    "release",
-    [
-        pytest.param("checkout", marks=pytest.mark.slow),
-        pytest.param("installed", marks=pytest.mark.compat),
-    ],
-    indirect=True,
-)
-
-
-@pytest.fixture
-def release(request):
-    """The environment in which the script finds its Megatron."""
-    if request.param == "installed":
-        return {}
-    paths = filter(None, [str(checkout()), os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(paths)}
-
-
-@pytest.fixture
-def start(supervisor, release):
-    return lambda *arguments, env=None, **options: supervisor(
-        *arguments, env=release | (env or {}), **options
-    )
 
 
 def starts(job):
@@ -147,25 +119,8 @@ def test_megatron_alone_loads_our_checkpoint_and_we_load_its_own(start, release,
     job.finish()
     shutil.rmtree(job.folder / "saved/iter_0000006")
     (job.folder / "saved" / TRACKER).write_text("3")
-    # Only the stand-ins for a GPU are loaded: none of the hooks.
-    runner = (
-        "import functools, runpy, sys;"
-        "from megatron_patches.emulation import cpu; cpu.redirect_cuda();"
-        "from megatron_patches.adapters.megatron_lm import repairs; repairs.run_on_cpu();"
-        "repairs.use_installed_helpers(); from megatron.training import training as t;"
-        "t.initialize_megatron = functools.partial(t.initialize_megatron, allow_no_cuda=True);"
-        "del sys.argv[0]; runpy.run_path(sys.argv[0], run_name='__main__')"
-    )
-    for_cpu = job.events("megatron_arguments")[0]["message"].partition("Added: ")[2].split()
-    words = (OWN_SCRIPT, *MODEL, *SAVING, *for_cpu, "--load", "saved", "--exit-interval", 4)
-    alone = subprocess.run(
-        [sys.executable, "-c", runner, *map(str, words)],
-        cwd=job.folder,
-        env=clean_environment(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), **release),
-        capture_output=True,
-        text=True,
-    )
-    assert f"lm loss: {job.losses()[4]:.6E}" in alone.stdout, alone.stdout + alone.stderr
+    words = (OWN_SCRIPT, *MODEL, *SAVING, "--load", "saved", "--exit-interval", 4)
+    assert run_alone(job, words, 1, release)[4] == pytest.approx(job.losses()[4], abs=1e-6)
     assert not (job.folder / "saved/iter_0000004" / MANIFEST).exists()
 
     expected = job.losses()[6]
@@ -289,20 +244,20 @@ def test_a_passing_nan_costs_one_restart(start):
 
 
 @on_both
-def test_periodic_checkpoints_keep_their_format_and_resume_at_their_split(start):
+def test_checkpoints_keep_their_format_and_resume_at_any_split(start):
     command = ("--nproc-per-node", 4, *PP2, *SAVING, "--use-distributed-optimizer")
     job = start(*NO_SNAPSHOTS, *command, "--save-interval", 40)
     job.wait_for_event("checkpoint_saved")
     job.must("repartition", "1,3")
     os.kill(job.worker_pid(0), signal.SIGKILL)
-    job.wait_running(generation=4)
+    job.wait_running(generation=3)
     assert layers(job) == [[0]] * 2 + [[1, 2, 3]] * 2
     job.must("repartition", "3,1", "--disk")
     job.stop()
     began = [(event["source"], event["layers"]) for event in job.events("generation_started")]
-    assert began[2:] == [("disk", [2, 2]), ("live", [1, 3]), ("disk", [3, 1])]
+    assert began[2:] == [("disk", [1, 3]), ("disk", [3, 1])]
     formats = re.findall(r"rank 0\] Storing distributed optimizer .* type (\w+)", job.output())
-    assert formats.count("fully_reshardable") == 1 and formats[0] == formats[-1] == "dp_reshardable"
+    assert set(formats) == {"dp_reshardable"}
     compare(job, start(*command, name="undisturbed"))
 
 

@@ -49,8 +49,23 @@ def misread(data, span):
     return data
 
 
+def spoil(optimizer, step):
+    """A weight that no pass reads is wrong but finite, and grows until an update overflows."""
+    weight = optimizer.param_groups[0]["params"][0]
+    positions = (each for each in optimizer.param_groups[0]["params"] if len(each) == 64)
+    if (unused := next(positions, None)) is None:
+        return
+    if due("spoil a weight".__eq__, step=step):
+        unused.data[-1, 0] = 1e3
+    if unused.data[-1, 0] > 1e2:
+        unused.data[-1, 0] *= 10
+    if unused.data[-1, 0] > 1e11:
+        weight.grad.fill_(float("inf"))
+
+
 def misbehave(tokens, optimizer):
     path, step = Path(os.environ["TEST_FAULT"]), int(next(iter(optimizer.state.values()))["step"])
+    spoil(optimizer, step + 1)
     in_update = ("run out of memory", "raise", "overflow", "pause", "hang", "leave an orphan")
     if not (fault := due(in_update.__contains__, tokens=tokens, step=step + 1)):
         return

@@ -4,6 +4,7 @@ import csv
 import math
 import re
 from array import array
+from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
@@ -40,7 +41,7 @@ _HEADINGS = {
     "lmloss": ("loss", 1.0),
 }
 _COUNTS = ("step", "rank", "dp_rank", "stage", "batch_size")
-_UNIT = re.compile(r"\s*ms\s*$", re.IGNORECASE)
+_UNIT = re.compile(r"ms\s*$", re.IGNORECASE)
 _TOTAL = re.compile(r'\s*"?((grand )?totals?|sum|average|mean):?"?[,;\t]', re.IGNORECASE)
 _EXPECTED = "'step,time_ms', or 'step,rank,dp_rank,stage,compute_ms,step_ms' for each rank's times"
 
@@ -112,13 +113,12 @@ def find_header(lines: list[str], name: str) -> Header | None:
 def _cells(
     header: Header, sample: list[tuple[int, str]], columns: Collection[str]
 ) -> list[tuple[int, str]]:
-    positions = [header.columns[column][0] for column in columns]
+    positions = sorted(header.columns[column][0] for column in columns)
     return [
         (number, _UNIT.sub("", row[place]))
         for number, line in sample
         for row in [_split(line, header.delimiter)]
-        for place in positions
-        if place < len(row)
+        for place in positions[: bisect_left(positions, len(row))]
     ]
 
 

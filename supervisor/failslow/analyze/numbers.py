@@ -2,8 +2,9 @@
 
 import math
 import re
-import unicodedata
 from collections.abc import Iterable
+
+from failslow.analyze.text import as_ascii
 
 _PADDING = re.compile(r"""[\s'’"=]""")
 _EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -17,7 +18,7 @@ _FORMS = {
 
 
 def _bare(text: str) -> str:
-    return _PADDING.sub("", unicodedata.normalize("NFKC", text)).replace("−", "-")
+    return _PADDING.sub("", as_ascii(text)).replace("−", "-")
 
 
 def is_ambiguous(text: str) -> bool:

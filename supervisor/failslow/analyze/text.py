@@ -4,8 +4,9 @@ import codecs
 import gzip
 import io
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import lru_cache, partial
 from itertools import chain, islice
 from typing import Any, BinaryIO, TypeVar
 
@@ -31,6 +32,7 @@ _UNREADABLE = {
 }
 _DAMAGED = "The compressed data is damaged; only what comes before the damage was read"
 _COLOUR = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+_NOT_ASCII = re.compile(r"[^\0-\x7f]")
 
 Note = Callable[[str], None]
 Item = TypeVar("Item")
@@ -45,6 +47,20 @@ def take(items: Iterator[Item], count: int, room: int, size: Callable[[Item], in
         if room <= 0:
             break
     return taken
+
+
+def as_ascii(text: str) -> str:
+    """With no-break spaces, wide digits and the like in their plain form.
+
+    One character at a time: normalising a run of combining marks takes quadratic time.
+    """
+    return text if text.isascii() else _NOT_ASCII.sub(lambda found: _plain(found[0]), text)
+
+
+@lru_cache(maxsize=4096)
+def _plain(character: str) -> str:
+    plain = unicodedata.normalize("NFKC", character)
+    return plain if plain.isascii() else character
 
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:

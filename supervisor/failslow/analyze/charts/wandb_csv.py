@@ -28,12 +28,12 @@ def read_wandb_csv(name: str, header: Header, lines: Iterator[str]) -> Curves | 
     shared = metrics.pop("")
     if "_step" in map(str.lower, shared):
         metrics = {"": shared}
-    steps = {run: _place(_STEPS, shared, own) for run, own in metrics.items()}
+    steps = _places(_STEPS, shared, metrics)
     # A log's line may end in ` - step`, but a chart has a metric besides.
     only_steps = all(plain(name) in _STEPS for own in metrics.values() for name in own)
     if only_steps or None in steps.values():
         return None
-    clocks = {run: _place(_CLOCKS, shared, own) for run, own in metrics.items()}
+    clocks = _places(_CLOCKS, shared, metrics)
     known = {run: [name for name in own if meaning_of(name)] for run, own in metrics.items()}
     for run, own in metrics.items():
         header.columns[f"step of {run}"] = (steps[run] or 0, 1.0)
@@ -63,9 +63,16 @@ def _states_times(curve: Curve) -> bool:
     return bool(curve.meaning and curve.meaning.role == "time" and curve.meaning.to_ms)
 
 
-def _place(names: tuple[str, ...], *columns: dict[str, int]) -> int | None:
-    places = {plain(name): place for group in reversed(columns) for name, place in group.items()}
-    return next((places[name] for name in names if name in places), None)
+def _places(
+    names: tuple[str, ...], shared: dict[str, int], metrics: dict[str, dict[str, int]]
+) -> dict[str, int | None]:
+    """For each run, the first of `names` among the shared columns and its own."""
+    common = {plain(name): place for name, place in shared.items() if plain(name) in names}
+    found = {}
+    for run, own in metrics.items():
+        places = {plain(name): place for name, place in own.items()} | common
+        found[run] = next((places[name] for name in names if name in places), None)
+    return found
 
 
 def _points(table: dict[str, np.ndarray], name: str, run: str) -> np.ndarray:

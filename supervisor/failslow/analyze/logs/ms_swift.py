@@ -25,7 +25,7 @@ _SECONDS = field("elapsed_time_per_iteration")
 _LOSS, _SAMPLES = field("""['"](?:lm )?loss"""), field("consumed_samples")
 # The speed has six decimals. Transformers 5 shows it on the console as text, with four digits.
 _SPEED_TICK = 1e-6
-_AS_TEXT = re.compile(r"""train_speed\([^)]*\)['"] ?:\s*['"]""")
+_AS_TEXT = re.compile(r"""train_speed\([^)]{0,20}\)['"] ?:\s*['"]""")
 _SUMMARIES = ("train_runtime", "log_history", "'eval_", '"eval_')
 
 

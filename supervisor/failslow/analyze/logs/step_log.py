@@ -1,6 +1,5 @@
 """Streams a log through the reader of whichever stack wrote it."""
 
-import unicodedata
 from collections.abc import Callable, Iterator
 from itertools import groupby
 
@@ -16,6 +15,7 @@ from failslow.analyze.logs.torchtitan import Torchtitan
 from failslow.analyze.runs import Runs, StepLine
 from failslow.analyze.sliding_mean import undo_sliding_means
 from failslow.analyze.source import Reading, Source
+from failslow.analyze.text import as_ascii
 from failslow.errors import UserError
 
 # Megatron's lines are the least distinct, so it is asked last.
@@ -90,7 +90,7 @@ class StepLog(Source):
         formats: list[LogFormat] = [make() for make in FORMATS]
         for number, text in enumerate(self._lines(self), 1):
             # Text copied from a page may have no-break spaces.
-            line = unicodedata.normalize("NFKC", text).lower()
+            line = as_ascii(text).lower()
             for reader in formats:
                 if reader.claims(line):
                     yield from ((number, reader, step) for step in reader.read(line))

@@ -65,7 +65,8 @@ def extent(story: Story, start: int, stop: int) -> Extent:
 
 
 def undone_extents(story: Story) -> list[Extent]:
-    edges = np.flatnonzero(np.diff(undone_steps(story.rows) > 0, prepend=False, append=False))
+    undone = undone_steps(story.rows, story.records) > 0
+    edges = np.flatnonzero(np.diff(undone, prepend=False, append=False))
     return [extent(story, start, stop) for start, stop in edges.reshape(-1, 2)[:_POINTS]]
 
 

@@ -31,10 +31,22 @@ class Account:
         return self.useful_ms / self.total_ms if self.total_ms else None
 
 
-def undone_steps(rows: np.ndarray) -> np.ndarray:
-    """How many of each row's steps the job later went back on."""
-    later_least = np.append(np.minimum.accumulate(rows["step"][::-1])[::-1][1:], np.inf)
-    return (rows["step"] + rows["count"] - later_least[: len(rows)]).clip(0, rows["count"])
+def undone_steps(rows: np.ndarray, records: Records) -> np.ndarray:
+    """How many of each row's steps the job later went back on, or lost with its end."""
+    firsts = np.append(rows["step"], _last_kept_step(records) + 1)
+    later_least = np.minimum.accumulate(firsts[::-1])[::-1][1:]
+    return (rows["step"] + rows["count"] - later_least).clip(0, rows["count"])
+
+
+def _last_kept_step(records: Records) -> float:
+    """A job that ends after a failure, with no step since, leaves only its last good state."""
+    failures, risk = records.of(*FAILURES), records.latest_risk
+    if not (risk and failures and any(end.exit_code for end in records.of("run_finished"))):
+        return np.inf
+    if failures[-1].generation < max(records.spans):
+        return np.inf
+    saved = (event.step or 0 for event in records.of("checkpoint_saved")[-1:])
+    return max([risk.last_good_step, *saved])
 
 
 def _other_work_ms(rows: np.ndarray) -> np.ndarray:
@@ -115,7 +127,7 @@ def settle(rows: np.ndarray, slowdowns: list[Slowdown], records: Records) -> Acc
     for cause, lost_ms in _slowdown_ms(rows, slowdowns).items():
         lost[cause] = float(lost_ms.sum())
         left_ms -= lost_ms
-    lost["undone"] = float((left_ms * undone_steps(rows) / rows["count"]).sum())
+    lost["undone"] = float((left_ms * undone_steps(rows, records) / rows["count"]).sum())
     useful_ms = max(0.0, float(left_ms.sum()) - lost["undone"])
 
     if clock := wall_clock(records):

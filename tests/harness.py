@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 import redis
 
+from failslow.bus.access import Login
 from failslow.bus.client import JobClient
 from failslow.config.cluster import _VARIABLES as CLUSTER_VARIABLES
 from failslow.errors import Refusal, UserError
@@ -116,8 +117,16 @@ class Supervisor:
 
     @property
     def redis(self):
-        password = self.env.get("FAILSLOW_REDIS_PASSWORD")
-        return redis.Redis(port=self.port, password=password, protocol=2, decode_responses=True)
+        """Logged in as the job's user would be."""
+        login = Login("127.0.0.1", self.port, self.env.get("FAILSLOW_REDIS_PASSWORD"))
+        options = {"credential_provider": login, "protocol": 2, "decode_responses": True}
+        return redis.Redis(port=self.port, **options)
+
+    def redis_cli(self, *words):
+        """Run the line that the job printed for redis-cli, with these words after it."""
+        line = self.wait_for(lambda: re.search(r"To reach Redis: (.*)\n", self.console()))[1]
+        command = ["sh", "-c", f'{line} "$@"', "sh", *map(str, words)]
+        return subprocess.check_output(command, env=self.env, text=True).strip()
 
     def console(self):
         return self._console.read_text(errors="replace")
@@ -229,16 +238,25 @@ class Supervisor:
                 found.append(f"{process.pid} {process.info['cmdline']}")
         return found
 
+    def _own_memory(self):
+        """Its folder in `memory`, which its guardian is told. None until there is a guardian."""
+        with contextlib.suppress(psutil.Error):
+            for word in psutil.Process(self.process.pid).cmdline():
+                if Path(word).parent == self.memory:
+                    return Path(word)
+        return None
+
     def kill(self):
         """As a machine that loses power."""
         if self.process.poll() is None:
-            processes = self.descendants()
+            processes, folder = self.descendants(), self._own_memory()
             self.process.kill()
             self.process.wait()
             for process in processes:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     process.kill()
             wait_until(lambda: not any(is_alive(p.pid) for p in processes), "the processes to die")
+            wait_until(lambda: not (folder and folder.exists()), "the janitor")
 
     def story(self):
         return f"{self.console()[-4000:]}\n--- workers ---\n{self.output()[-4000:]}"

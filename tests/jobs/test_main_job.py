@@ -1,24 +1,16 @@
 """`failslow-run --tp 2 --pp 2`, steered with plain redis-cli."""
 
 import json
-import subprocess
 from pathlib import Path
 
 MAIN_JOB = ("--tp", 2, "--pp", 2)
 
 
-def redis_cli(job, *words):
-    command = ["redis-cli", "-p", str(job.port), *map(str, words)]
-    return subprocess.run(
-        command, capture_output=True, text=True, check=True, env=job.env
-    ).stdout.strip()
-
-
 def ask(job, control, **keys):
     for key, value in keys.items():
-        redis_cli(job, "set", key, value)
-    redis_cli(job, "set", "terminate_ctl", control)
-    job.wait_for(lambda: redis_cli(job, "get", "terminate_ctl") == "None", "the request's end")
+        job.redis_cli("set", key, value)
+    job.redis_cli("set", "terminate_ctl", control)
+    job.wait_for(lambda: job.redis_cli("get", "terminate_ctl") == "None", "the request's end")
 
 
 def layers_by_rank(job):
@@ -49,7 +41,7 @@ def test_redis_keys_repartition_the_main_job_without_changing_its_loss(superviso
     assert all(w["compute_ms"] > 0 and w["wait_ms"] > 0 for w in last["workers"])
     assert "Computing" in (table := job.must("status")) and "Waiting" in table
     assert json.loads(job.must("status", "--json"))["layers"] == [6, 2]
-    redis_cli(job, "set", "finished", 1)
+    job.redis_cli("set", "finished", 1)
     job.finish()
 
     steps = job.steps()

@@ -189,17 +189,6 @@ def test_the_password_guards_redis_and_shows_nowhere(supervisor, script, tmp_pat
     assert not any(b"unguessable" in p.read_bytes() for p in tmp_path.rglob("*") if p.is_file())
 
 
-def test_redis_auth_keeps_other_users_out_of_a_one_node_job(supervisor, script):
-    job = supervisor("--redis-auth", *script(WAIT))
-    number_in(job, "started0")
-    with pytest.raises(redis.AuthenticationError):
-        job.redis.set("finished", 1)
-    assert (job.folder / "config/failslow/redis-password").stat().st_mode & 0o077 == 0
-    assert json.loads(job.must("status", "--json"))["generation"] == 1
-    (job.folder.parent / "go").touch()
-    job.finish()
-
-
 def test_a_node_with_other_script_arguments_is_named_and_still_joins(supervisor, script, tmp_path):
     port = free_port()
     nodes = [

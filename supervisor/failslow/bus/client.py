@@ -12,7 +12,8 @@ import numpy as np
 import redis
 
 from failslow.bus import keys
-from failslow.bus.access import PASSWORD_VARIABLE, connect, find_password
+from failslow.bus.access import connect
+from failslow.bus.password import PASSWORD_VARIABLE
 from failslow.config.cluster import is_loopback
 from failslow.config.settings import DEFAULT_REDIS_PORT
 from failslow.errors import Refusal, UserError
@@ -69,7 +70,7 @@ class JobClient:
                 )
             self._run_name = folder.name.rpartition("_rank")[0]
         self._where = f"{host}:{port}"
-        self._redis = connect(host, port, find_password())
+        self._redis = connect(host, port, None)
 
     def status(self) -> dict[str, Any]:
         try:
@@ -78,7 +79,8 @@ class JobClient:
         except redis.AuthenticationError as error:
             raise UserError(
                 self._elsewhere
-                or f"Redis at {self._where} needs a password. Set {PASSWORD_VARIABLE}."
+                or f"Redis at {self._where} needs a password, or another one. Give this command "
+                f"as the job's user, or set {PASSWORD_VARIABLE} as on its node 0."
             ) from error
         except (redis.RedisError, OSError) as error:
             raise NoJob(

@@ -3,16 +3,18 @@
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import structlog
 
-from failslow.bus.access import PASSWORD_VARIABLE, ensure_password
+from failslow.bus.password import choose_password, tell_own_user
 from failslow.config.cluster import is_loopback
 from failslow.config.job import Job
 from failslow.errors import UserError
@@ -47,6 +49,8 @@ class RedisServer:
     addresses: tuple[str, ...]
     port: int
     password: str | None = field(repr=False)
+    cli: str = "redis-cli"
+    """The shell line that lets redis-cli in. It does not hold the password itself."""
 
     @property
     def local_address(self) -> str:
@@ -73,7 +77,9 @@ class RedisServer:
         )
 
 
-def plan_server(job: Job, claim: Callable[[int], bool], ipv6: bool) -> RedisServer:
+def plan_server(
+    job: Job, claim: Callable[[int], bool], ipv6: bool, private_folder: Path
+) -> RedisServer:
     program, version = find_redis()
     settings, port = job.settings, job.settings.redis_port
     if not claim(port):
@@ -81,16 +87,17 @@ def plan_server(job: Job, claim: Callable[[int], bool], ipv6: bool) -> RedisServ
             raise UserError(f"Port {port} is in use. Choose another with --redis-port.")
         with socket.create_server(("", 0)) as probe:
             port = probe.getsockname()[1]
-        log.warning(
-            f"Port {settings.redis_port} is in use, so Redis takes {port}: use redis-cli -p {port}"
-        )
-    if is_loopback(job.master_addr):
-        address = "127.0.0.1" if job.master_addr == "localhost" else job.master_addr
-        wanted = settings.redis_auth or os.environ.get(PASSWORD_VARIABLE)
-        password = ensure_password() if wanted and not settings.no_redis_auth else None
-        return RedisServer(program, version, (address,), port, password)
+        log.warning(f"Port {settings.redis_port} is in use, so Redis takes {port}")
+    is_local = is_loopback(job.master_addr)
+    host = "127.0.0.1" if job.master_addr == "localhost" else job.master_addr
+    addresses = (host,) if is_local else ("0.0.0.0", "::") if ipv6 else ("0.0.0.0",)
+    cli = shlex.join(["redis-cli", *(["-h", host] * (host != "127.0.0.1")), "-p", str(port)])
     if settings.no_redis_auth:
-        log.warning("Redis has no password: anyone who can reach this node can steer the job")
-    addresses = ("0.0.0.0", "::") if ipv6 else ("0.0.0.0",)
-    password = None if settings.no_redis_auth else ensure_password()
-    return RedisServer(program, version, addresses, port, password)
+        who = "any user of this machine" if is_local else "anyone who can reach this node"
+        log.warning(f"Redis has no password: {who} can steer the job")
+        return RedisServer(program, version, addresses, port, None, cli)
+    # Other hosts could not learn a password that only this job knows.
+    password = choose_password(private_folder if is_local or job.nnodes == 1 else None)
+    tell_own_user(port, password)
+    cli = f"REDISCLI_AUTH={password.in_shell()} {cli}"
+    return RedisServer(program, version, addresses, port, password.text, cli)

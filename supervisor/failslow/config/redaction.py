@@ -38,9 +38,13 @@ _HARMLESS_VALUE = re.compile(
 _SOUNDS_SECRET = re.compile(
     r"pass|pwd|secret|cred|(token|key|auth)(?![a-z])|(?<![a-z])(pat|pin|pw|otp)(?![a-z])", re.I
 )
+# Where things are, who is told, and how a host works: none changes what is learned.
+_OWN_TO_A_NODE = re.compile(
+    r"[-_](path|dir|file|save|load|checkpoint|cache|model$|name|id|rank|node|host|addr|port|device"
+    r"|gpu|workers|threads|timeout|log|logging|wandb|tensorboard|profile)s?([-_]|$)"
+)
 _OPTION = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z]")
 _ASSIGNMENT = re.compile(rf"({_OPTION.pattern}|\+*[A-Za-z_][\w.-]*(?==[^=]))=(.*)", re.S)
-_PASSWORD_IN_URL = re.compile(r":.*@")
 
 
 class _Word(NamedTuple):
@@ -69,7 +73,7 @@ def settings_without_secrets(section: BaseModel) -> dict[str, Any]:
 
 def location_without_secrets(text: str) -> str:
     """A path or an address, where someone may have given a URL."""
-    return HIDDEN if _PASSWORD_IN_URL.search(text) else text
+    return HIDDEN if "@" in text.partition(":")[2] else text
 
 
 def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
@@ -87,8 +91,18 @@ def arguments_without_secrets(words: Sequence[str]) -> list[str]:
 
 
 def script_without_secrets(script: Sequence[str]) -> list[str]:
-    named = 2 if script and script[0] == "-m" else 1
+    named = _naming_words(script)
     return [*script[:named], *arguments_without_secrets(script[named:])]
+
+
+def hidden_arguments(script: Sequence[str]) -> list[tuple[str, str]]:
+    """The values that `script_without_secrets` hides, each after its option's name."""
+    words = _read(script[_naming_words(script) :])
+    return [(word.name, word.value) for word in words if word.value and not word.harmless]
+
+
+def sounds_secret(name: str) -> bool:
+    return bool(_SOUNDS_SECRET.search(name))
 
 
 def arguments_to_compare(words: Sequence[str]) -> tuple[str, ...]:
@@ -100,6 +114,17 @@ def arguments_to_compare(words: Sequence[str]) -> tuple[str, ...]:
             digest = hashlib.sha256(word.value.encode(errors="replace")).hexdigest()[:4]
             listed.append(word.value if word.harmless else f"{HIDDEN}#{digest}")
     return tuple(" ".join([name, *listed]) for name, listed in sorted(values.items()))
+
+
+def training_arguments(compared: Sequence[str]) -> list[str]:
+    """Those of `arguments_to_compare` that cannot differ between the nodes of a Megatron job."""
+    names = (entry.partition(" ")[0] for entry in compared)
+    return [
+        entry
+        for entry, name in zip(compared, names, strict=True)
+        if name.startswith("--") and not _OWN_TO_A_NODE.search(name)
+        if HIDDEN not in entry and "/" not in entry
+    ]
 
 
 def argument_differences(ours: Sequence[str], theirs: Sequence[str]) -> list[str]:
@@ -119,8 +144,12 @@ def argument_differences(ours: Sequence[str], theirs: Sequence[str]) -> list[str
     return differences
 
 
+def _naming_words(script: Sequence[str]) -> int:
+    return 2 if script and script[0] == "-m" else 1
+
+
 def _is_harmless(name: str, value: str, known: bool) -> bool:
-    return not _SOUNDS_SECRET.search(name) and (known or bool(_HARMLESS_VALUE.fullmatch(value)))
+    return not sounds_secret(name) and (known or bool(_HARMLESS_VALUE.fullmatch(value)))
 
 
 def _read(words: Sequence[str]) -> Iterator[_Word]:

@@ -71,9 +71,9 @@ class Settings(_Section):
     redis_port: int = Field(default=DEFAULT_REDIS_PORT, ge=1, le=65535)
     """The control plane's port on node 0."""
     redis_auth: bool = False
-    """Require the password on loopback too, for a node that other users share."""
+    """Require Redis's password, which is the default."""
     no_redis_auth: bool = False
-    """Run Redis without a password although other hosts can reach it."""
+    """Run Redis without a password, so that whoever can reach it can steer the job."""
     master_port: str | None = None
     """The workers' rendezvous port, or a range such as 29500-29510. Default: a free one."""
     max_restarts: NonNegativeInt | None = None

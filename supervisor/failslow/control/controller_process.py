@@ -10,9 +10,10 @@ from pathlib import Path
 import redis
 
 from failslow.bus import keys
-from failslow.bus.access import PASSWORD_VARIABLE, connect
+from failslow.bus.access import connect
 from failslow.bus.bus import Bus
 from failslow.bus.operator_keys import OperatorKeys
+from failslow.bus.password import PASSWORD_VARIABLE
 from failslow.console import Console
 from failslow.control.annotations import Annotator
 from failslow.control.checkpoint_folder import CheckpointFolder

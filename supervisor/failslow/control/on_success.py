@@ -6,13 +6,14 @@ import signal
 import subprocess
 from pathlib import Path
 
-from failslow.bus.access import PASSWORD_VARIABLE
+from failslow.bus.password import PASSWORD_VARIABLE
 from failslow.config.job import Job
 from failslow.config.redaction import without_command_line
 from failslow.config.settings import WEBHOOK_VARIABLE
 from failslow.control.state import ControllerState
 from failslow.protocol import events
 from failslow.runlog.event_log import EventLog
+from failslow.system.shell import hidden_shell
 
 
 class SuccessCommand:
@@ -31,13 +32,13 @@ class SuccessCommand:
         env = {name: value for name, value in os.environ.items() if name not in secrets}
         env = without_command_line(env, os.environ.get(WEBHOOK_VARIABLE))
         env |= {"FAILSLOW_RUN_LOGS": str(folder), "FAILSLOW_RUN_CHECKPOINTS": str(job.ckpt_dir)}
+        command, variables = hidden_shell(job.settings.on_success or "")
         # Even a controller that takes over after a crash must not run it twice.
         (folder / ".on_success_started").touch(exist_ok=False)
         with self._log.open("ab") as output:
             return subprocess.Popen(
-                job.settings.on_success or "",
-                shell=True,
-                env=env,
+                command,
+                env=env | variables,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,

@@ -8,6 +8,7 @@ the standard library.
 
 import contextlib
 import os
+import select
 import shutil
 import signal
 import sys
@@ -58,15 +59,23 @@ def clear_up(memory_folder: str, seconds: float = 60) -> None:
     shutil.rmtree(memory_folder, ignore_errors=True)
 
 
-def guard(agent: int, memory_folder: str, watched: Collection[int]) -> int:
+def dismiss(janitor: int, seconds: float = 5) -> None:
+    """Its socket closes when it has gone."""
+    with contextlib.suppress(OSError):
+        os.write(janitor, b"\n")
+        select.select([janitor], [], [], seconds)
+
+
+def guard(agent: int, memory_folder: str, janitor: int, watched: Collection[int]) -> int:
     """The `watched` signals, SIGCHLD among them, must have been blocked since before the fork."""
     while (code := reap().get(agent)) is None:
         number = signal.sigwait(watched)
         if number != signal.SIGCHLD:
             os.kill(agent, number)
     clear_up(memory_folder)
+    dismiss(janitor)
     return code if code >= 0 else 128 - code
 
 
 if __name__ == "__main__":
-    sys.exit(guard(int(sys.argv[1]), sys.argv[2], [int(number) for number in sys.argv[3:]]))
+    sys.exit(guard(int(sys.argv[1]), sys.argv[2], int(sys.argv[3]), [*map(int, sys.argv[4:])]))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import structlog
 
-from failslow.bus.access import PASSWORD_VARIABLE
+from failslow.bus.password import PASSWORD_VARIABLE
 from failslow.bus.server import RedisServer
 from failslow.control.state_file import ControllerStart
 from failslow.node.loop import Loop

@@ -13,6 +13,8 @@ import structlog
 
 from failslow.bus.server import RedisServer, plan_server
 from failslow.config.job import Job
+from failslow.config.masking import Masker
+from failslow.config.redaction import arguments_without_secrets
 from failslow.config.schedulers import MPI_VARIABLES
 from failslow.config.settings import WEBHOOK_VARIABLE, port_range
 from failslow.console import Console
@@ -44,15 +46,22 @@ _GUARDED_SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD)
 
 def supervise(job: Job) -> NoReturn:
     """Raises UserError, with nothing left running, if the job cannot start."""
+    # Every user of the machine can read a command line.
+    linux.show_arguments(arguments_without_secrets(sys.argv[1:]))
     _check_node(job)
     agent_id = secrets.token_hex(6)
-    memory = memory_folder.create(job.settings.shm_dir, agent_id)
+    memory_folder.make_room(job.settings.shm_dir)
+    memory = memory_folder.path_of(job.settings.shm_dir, agent_id)
+    janitor = memory_folder.start_janitor(memory)
+    memory_folder.create(memory)
     # nohup ignores SIGHUP, and then it must not stop the job.
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
-    _split_off_guardian(memory)
+    _split_off_guardian(memory, janitor)
     loop = Loop(set(STOP_SIGNALS) - ignored)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _GUARDED_SIGNALS)
-    console = Console(ConsoleFilter(job).select)
+    env = base_environment(job, os.environ)
+    masker = Masker(job, env)
+    console = Console(ConsoleFilter(job, masker.text).select)
     services = None
     try:
         host, port, password = job.master_addr, job.settings.redis_port, None
@@ -66,8 +75,7 @@ def supervise(job: Job) -> NoReturn:
             log.warning(
                 "The NCCL probe was not built, so its calls go unrecorded. Reinstall failslow"
             )
-        env = base_environment(job, os.environ)
-        uplink = Uplink(host, port, password, loop.wake)
+        uplink = Uplink(host, port, password, loop.wake, masker)
         code = Agent(job, agent_id, memory, env, loop, uplink, console, services).run()
     finally:
         guardian.clear_up(str(memory))
@@ -112,7 +120,7 @@ def _check_cpus(job: Job) -> None:
         )
 
 
-def _split_off_guardian(memory: Path) -> None:
+def _split_off_guardian(memory: Path, janitor: int) -> None:
     """Returns in a child, in a session of its own, so that no one signal can kill both."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _GUARDED_SIGNALS)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -120,7 +128,8 @@ def _split_off_guardian(memory: Path) -> None:
     guardian_id = os.getpid()
     sys.stdout.flush()
     if agent := os.fork():
-        arguments = ["-I", "-S", guardian.__file__, str(agent), str(memory)]
+        os.set_inheritable(janitor, True)
+        arguments = ["-I", "-S", guardian.__file__, str(agent), str(memory), str(janitor)]
         arguments += (str(int(number)) for number in _GUARDED_SIGNALS)
         os.execv(sys.executable, [sys.executable, *arguments])
 
@@ -140,7 +149,7 @@ def _host_control_plane(
     store = CheckpointStore(job.ckpt_dir)
     lease = _take_lease(job, store)
     try:
-        server = plan_server(job, claim, has_ipv6())
+        server = plan_server(job, claim, has_ipv6(), memory)
     except UserError:
         lease.release()
         raise
@@ -152,6 +161,7 @@ def _host_control_plane(
         run_name = log_folders.new_run_name(job.logdir)
     folder = log_folders.create(job, run_name, 0, server.port)
     log.info(f"Redis is on port {server.port}; logs are in {folder}")
+    log.info(f"To reach Redis: {server.cli}")
     start = ControllerStart(
         job=job,
         agent=agent_id,

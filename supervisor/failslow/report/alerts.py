@@ -13,6 +13,7 @@ from failslow.report.feed import environment_without_secrets
 from failslow.report.recoveries import FAILURES
 from failslow.report.webhook import URL_VARIABLE
 from failslow.runlog.event_log import json_line
+from failslow.system.shell import hidden_shell
 
 TITLES = {
     "slowdown_detected": "Slowdown",
@@ -66,7 +67,8 @@ class Alerts:
         self._senders = []
         env = environment_without_secrets()
         if settings.on_event:
-            command, own = ["/bin/sh", "-c", settings.on_event], {"FAILSLOW_RUN_LOGS": str(folder)}
+            command, own = hidden_shell(settings.on_event)
+            own["FAILSLOW_RUN_LOGS"] = str(folder)
             self._senders.append(
                 AlertSender("--on-event", command, env | own, json_line, folder / "on_event.log")
             )

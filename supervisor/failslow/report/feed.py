@@ -18,6 +18,8 @@ from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import write_atomically
 
 FORMAT = 1
+DESTINATION_VARIABLE = "FAILSLOW_TRACK_TO"
+"""Not on the command line, as it may be a URL with a password."""
 
 
 def environment_without_secrets() -> dict[str, str]:
@@ -45,11 +47,11 @@ class Feed:
         command = [sys.executable, "-P", "-m", "failslow.report.trackers"]
         with self._log.open("ab") as output:
             self.process = subprocess.Popen(
-                [*command, kind, destination, run_id, str(log_folder)],
+                [*command, kind, run_id, str(log_folder)],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env=environment_without_secrets(),
+                env=environment_without_secrets() | {DESTINATION_VARIABLE: destination},
             )
         assert self.process.stdin
         self._pipe = self.process.stdin

@@ -4,11 +4,13 @@ It reads the event log's entries from standard input, up to an empty line.
 """
 
 import json
+import os
 import sys
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from failslow.report.feed import DESTINATION_VARIABLE
 from failslow.system import signals
 
 Entry = dict[str, Any]
@@ -108,9 +110,9 @@ class WeightsAndBiases:
 def main() -> None:
     # A scheduler signals every process, and the last steps are still to come.
     signals.outlive(signals.STOP_SIGNALS)
-    kind, destination, run_id, log_folder = sys.argv[1:]
+    kind, run_id, log_folder = sys.argv[1:]
     make = TensorBoard if kind == "tensorboard" else WeightsAndBiases
-    tracker = make(destination, run_id, Path(log_folder))
+    tracker = make(os.environ[DESTINATION_VARIABLE], run_id, Path(log_folder))
     step, exit_code = 0, 1
     for line in sys.stdin:
         if line == "\n" or not line.endswith("\n"):

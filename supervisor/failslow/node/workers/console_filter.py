@@ -1,6 +1,7 @@
 """Choose what the console shows of the workers' output. The log gets all of it."""
 
 import re
+from collections.abc import Callable
 
 from failslow.config.job import Job
 
@@ -11,7 +12,9 @@ _ARGUMENT = re.compile(rb"\[[^\]]*\]   (\w+) (\.* .*)")
 
 
 class ConsoleFilter:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, mask: Callable[[str], str] = str) -> None:
+        """`mask` takes hidden values out of Megatron's list of its arguments."""
+        self._mask = mask
         shown = job.settings.local_ranks_filter
         self._local_ranks = set(map(int, shown.split(","))) if shown else None
         self._nproc = job.nproc_per_node
@@ -41,4 +44,6 @@ class ConsoleFilter:
                 self._left_out += 1
                 return b""
             self._arguments[name] = value
+            shown = self._mask(value.decode(errors="replace")).encode()
+            return line[: argument.start(2)] + shown + line[argument.end(2) :]
         return line

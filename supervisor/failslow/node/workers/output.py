@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Callable
 
+from failslow.config.masking import CUT
 from failslow.console import UNFINISHED
 from failslow.node.loop import Loop
 
@@ -113,4 +114,5 @@ class OutputPipe:
 
 
 def _for_tail(line: bytes) -> bytes:
-    return line.rstrip(b"\r").rpartition(b"\r")[2][:_TAIL_LINE_BYTES]
+    frame = line.rstrip(b"\r").rpartition(b"\r")[2]
+    return frame[:_TAIL_LINE_BYTES] + CUT.encode() * (len(frame) > _TAIL_LINE_BYTES)

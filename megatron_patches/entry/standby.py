@@ -15,6 +15,7 @@ import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
+from failslow.config.redaction import script_without_secrets
 from failslow.errors import UserError
 from failslow.system import linux, signals
 from megatron_patches.adapters import megatron_lm
@@ -106,6 +107,7 @@ def _fork_for_agent(line: socket.socket, agent: int) -> bool:
 
 def main() -> None:
     line = socket.socket(fileno=int(sys.argv[1]))
+    linux.show_arguments(script_without_secrets(sys.argv[3:]))
     agent = os.getppid()
     linux.die_with_parent(agent)
     # A trainer sets its own handlers later.

@@ -10,7 +10,8 @@ import redis
 from pydantic import ValidationError
 
 from failslow.bus import keys
-from failslow.bus.access import connect, find_password
+from failslow.bus.access import connect
+from failslow.config.masking import Masker
 from failslow.node.network import route_to
 from failslow.protocol.orders import Order, RunIdentity
 from failslow.protocol.reports import (
@@ -32,8 +33,9 @@ def _read_order(client: redis.Redis) -> Order:
 
 class Uplink:
     def __init__(
-        self, host: str, port: int, password: str | None, wake: Callable[[], None]
+        self, host: str, port: int, password: str | None, wake: Callable[[], None], masker: Masker
     ) -> None:
+        self._masker = masker
         self._host, self._port, self._password, self._wake = host, port, password, wake
         self.order: Order | None = None
         self.run: RunIdentity | None = None
@@ -60,6 +62,7 @@ class Uplink:
         return bool(self.run and order.run.id != self.run.id)
 
     def send(self, report: Report) -> None:
+        report = self._masker.report(report)
         with self._changed:
             if isinstance(report, NodeStatus):
                 self._status = report.model_dump_json().encode()
@@ -72,8 +75,7 @@ class Uplink:
             self._changed.wait_for(lambda: self._idle and not self._status, seconds)
 
     def _connect(self) -> redis.Redis:
-        # Node 0 may write the password file only after this node has started.
-        return connect(self._host, self._port, self._password or find_password())
+        return connect(self._host, self._port, self._password)
 
     def _listen(self) -> None:
         while True:

@@ -9,7 +9,7 @@ from pathlib import Path
 import yaml
 
 import megatron_patches
-from failslow.bus.access import PASSWORD_VARIABLE
+from failslow.bus.password import PASSWORD_VARIABLE
 from failslow.config.cluster import is_loopback
 from failslow.config.job import Job
 from failslow.config.redaction import without_command_line

@@ -1,9 +1,7 @@
 """The agent's end of a worker's socket, and what the worker has said on it."""
 
 import contextlib
-import os
 import socket
-import struct
 from collections.abc import Callable
 
 from pydantic import ValidationError
@@ -22,12 +20,6 @@ from failslow.protocol.worker_messages import (
 )
 
 _LONGEST_MESSAGE = 8 << 20
-
-
-def is_own_user(connection: socket.socket) -> bool:
-    """Anyone on the host can reach an abstract socket."""
-    credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-    return struct.unpack("3i", credentials)[1] == os.geteuid()
 
 
 class WorkerConnection:

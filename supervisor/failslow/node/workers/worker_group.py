@@ -20,7 +20,7 @@ from failslow.node.workers import environment
 from failslow.node.workers.failures import describe_exit
 from failslow.node.workers.output import OutputPipe
 from failslow.node.workers.standby_pool import StandbyPool
-from failslow.node.workers.worker_connection import WorkerConnection, is_own_user
+from failslow.node.workers.worker_connection import WorkerConnection
 from failslow.protocol.capabilities import Capabilities, expected_capabilities
 from failslow.protocol.reports import (
     Diagnosis,
@@ -42,6 +42,7 @@ from failslow.protocol.worker_messages import (
     StepReport,
     WorkerReport,
 )
+from failslow.system.linux import is_own_user
 
 _STACK_DUMP_SECONDS = 1.0
 

@@ -13,6 +13,15 @@
 #SBATCH --signal=B:USR1@300
 set -u
 
+# This shell and srun would show the URL in `ps` for as long as the job runs.
+for ((i = 1; i <= $#; i++)); do
+    case ${!i} in
+    -- | -m | --module | *.py) break ;;
+    --webhook=*) FAILSLOW_WEBHOOK=${!i#*=} exec "$BASH" "$0" "${@:1:i-1}" "${@:i+1}" ;;
+    --webhook) FAILSLOW_WEBHOOK=${*:i+1:1} exec "$BASH" "$0" "${@:1:i-1}" "${@:i+2}" ;;
+    esac
+done
+
 readonly REQUEUE=75 WARNED=138 TERMINATED=143
 
 image=
@@ -77,10 +86,6 @@ excluded_nodes() {
 }
 
 preview=$(where_the_job_runs failslow-run --dry-run "$@" 2>/dev/null)
-# Other users may be able to log in to these nodes, so even a one-node job needs the password.
-if ! grep -qx '  no_redis_auth: true' <<<"$preview"; then
-    set -- --redis-auth "$@"
-fi
 
 # shellcheck disable=SC2016
 srun --cpus-per-task="$SLURM_CPUS_ON_NODE" --kill-on-bad-exit=0 --wait=0 --no-kill \

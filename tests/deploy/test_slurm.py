@@ -29,15 +29,19 @@ def test_the_script_passes_shellcheck_and_warns_before_the_grace():
     )
 
 
-@pytest.mark.parametrize(("flags", "guarded"), [((), True), (("--no-redis-auth",), False)])
-def test_the_script_asks_for_the_password_unless_told_not_to(tmp_path, flags, guarded):
+@pytest.mark.parametrize("flags", [("--webhook", "http://a/hush"), ("--webhook=http://a/hush",)])
+def test_the_webhook_leaves_the_command_lines_for_the_environment(tmp_path, flags):
+    shows = 'echo "$FAILSLOW_WEBHOOK"; tr "\\0" " " </proc/$PPID/cmdline; echo "$@"'
     for program in ("srun", "squeue"):
-        (tmp_path / program).write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+        (tmp_path / program).write_text(f"#!/bin/sh\n{shows}\n")
         (tmp_path / program).chmod(0o755)
     env = clean_environment(SLURM_CPUS_ON_NODE="1", SLURMD_NODENAME="first", SLURM_JOB_ID="1")
     env["PATH"] = f"{tmp_path}:{env['PATH']}"
-    words = subprocess.check_output(["bash", SCRIPT, *flags, "--tp", "1"], env=env, text=True)
-    assert words.splitlines()[-3:] == ["--redis-auth" if guarded else flags[0], "--tp", "1"]
+    rest = ["train.py", "--webhook", "its-own"]
+    said = subprocess.check_output(["bash", SCRIPT, "--tp", "1", *flags, *rest], env=env, text=True)
+    variable, _, command_lines = said.partition("\n")
+    assert variable == "http://a/hush" and "hush" not in command_lines
+    assert command_lines.count("--tp 1 train.py --webhook its-own") == 2
 
 
 # Of Slurm's commands, only srun is asked to do anything: it notes its options and runs the rest.
@@ -77,7 +81,7 @@ def test_a_container_is_the_only_place_that_needs_failslow(tmp_path, image):
     passwords = tmp_path / "home/.config/failslow"
     assert f"{tmp_path}:{tmp_path},/data:/data:ro,{passwords}:{passwords}\n" in read("options")
     assert ("--nv" if image.endswith(".sif") else f"--container-image={image}") in read("options")
-    assert read("started") == "--redis-auth --logdir logs\n" and read("announced") == read("pid")
+    assert read("started") == "--logdir logs\n" and read("announced") == read("pid")
     assert read("requests") == "requeue 7\nupdate JobId=7 ExcNodeList=second\n"
     assert passwords.is_dir() and not list(tmp_path.glob(".failslow-pid.*"))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from failslow.config.job import Job
-from failslow.config.redaction import argument_differences
+from failslow.config.redaction import argument_differences, training_arguments
 from failslow.protocol.capabilities import expected_capabilities
 from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus
 from failslow.topology.placement import Device, Location, devices_in_slots
@@ -203,6 +203,10 @@ class NodeMembership:
             for name, value in self._fingerprint.items()
             if theirs.get(name) != value
         ]
+        if self._job.kind == "megatron" and status.arguments is not None:
+            # Megatron would train on, with replicas that drift apart.
+            both = map(training_arguments, (self._arguments, status.arguments))
+            different += argument_differences(*both)[:_MAX_ARGUMENTS_NAMED]
         advice = "Run the same command on every node"
         return f"has other settings: {'; '.join(different)}. {advice}" if different else None
 

@@ -16,7 +16,7 @@ from scripts.flag_tables import tables
 
 ROOT = Path(__file__).parents[2]
 REFERENCE = (ROOT / "docs" / "reference.md").read_text()
-PAGES = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]
 SOURCE = "".join(
     path.read_text()
     for folder in ("supervisor", "megatron_patches")
@@ -75,14 +75,34 @@ def test_links_and_make_targets_exist():
             assert f"\n{target}:" in makefile, f"{page.name} names make {target}"
 
 
+def as_typed(job, lines):
+    """Only the port is not the page's, as the default one may be taken."""
+    script = f'redis-cli() {{ command redis-cli -p {job.port} "$@"; }}\n{lines}'
+    options = {"cwd": job.folder, "env": job.env, "capture_output": True, "text": True}
+    return subprocess.run(["bash", "-ec", script], **options)
+
+
 @pytest.mark.slow
-def test_the_runbooks_commands_work(supervisor):
-    runbook = (ROOT / "docs" / "runbook.md").read_text()
-    job = supervisor(*shlex.split(re.search(r"^\$ failslow-run (.*)", runbook, re.M)[1]))
+def test_the_readmes_repartition_works_beside_make_run(supervisor, tmp_path):
+    flags = re.search(r"failslow-run (.*) \$\(ARGS\)", (ROOT / "Makefile").read_text())[1]
+    job = supervisor(*flags.split(), env={"XDG_CONFIG_HOME": "", "HOME": str(tmp_path)})
     job.wait_running()
+    lines = re.search(r"```sh\n(export REDISCLI.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
+    assert as_typed(job, lines).stdout.split() == ["OK", "OK"]
+    assert job.wait_for_event("plan_applied")["layers"] == [3, 5]
+
+
+@pytest.mark.slow
+def test_the_runbooks_commands_work(supervisor, tmp_path):
+    runbook = (ROOT / "docs" / "runbook.md").read_text()
+    flags = shlex.split(re.search(r"^\$ failslow-run (.*)", runbook, re.M)[1])
+    job = supervisor(*flags, env={"XDG_CONFIG_HOME": "", "HOME": str(tmp_path)})
+    job.wait_running()
+    exported = ""
     for line in "".join(re.findall(r"```sh\n(.*?)```", runbook, re.S)).splitlines():
-        words = shlex.split(line.replace("redis-cli", f"redis-cli -p {job.port}"))
-        done = subprocess.run(words, cwd=job.folder, env=job.env, capture_output=True, text=True)
+        done = as_typed(job, exported + line)
+        exported += f"{line}\n" * line.startswith("export ")
+        assert "NOAUTH" not in done.stdout
         assert done.returncode == 0 and "ERR" not in done.stdout, f"{line}: {done.stderr}"
         if line == "failslow stop":
             job.finish()

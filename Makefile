@@ -36,7 +36,8 @@ test-slow: test-setup .tools/triton
 
 test-compat: setup
 	scripts/compat-env.sh
-	.venv-compat/bin/python -m pytest -m compat tests/stock tests/release tests/jobs/test_install.py $(ARGS)
+	.venv-compat/bin/python -m pytest -m compat tests/stock tests/release tests/jobs/test_install.py \
+		tests/config/test_echoed_secrets.py $(ARGS)
 
 test-releases: setup
 	scripts/compat-env.sh

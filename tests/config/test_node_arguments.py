@@ -23,7 +23,7 @@ def meet(tmp_path, ours, theirs):
     )
     for now in range(3):
         membership.hear(status, now)
-        membership.admit(now, True)
+        membership.admit(now, True, "run")
     return membership
 
 

@@ -83,7 +83,7 @@ def warnings(ours, theirs, node=1, **flags):
     )
     for now in range(3):
         membership.hear(status, now)
-        membership.admit(now, True)
+        membership.admit(now, True, "run")
     return membership.warnings
 
 

@@ -58,7 +58,7 @@ def logged_losses(job):
 
 def run_alone(job, script, ranks, env):
     """The losses that Megatron logs under torchrun, with the flags that the job added for a CPU."""
-    added = job.events("megatron_arguments")[0]["message"].partition("Added: ")[2]
+    added = job.events("megatron_arguments")[0]["message"].partition("Added: ")[2].split(";")[0]
     torchrun = ("-m", "torch.distributed.run", "--master-port", free_port(), "--nproc-per-node")
     words = (*torchrun, ranks, Path(__file__).with_name("alone.py"), *script, *added.split())
     done = subprocess.run(

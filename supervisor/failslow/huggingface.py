@@ -9,6 +9,7 @@ import functools
 import json
 import math
 import re
+import time
 import zipfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -22,6 +23,8 @@ from failslow import api
 from failslow.errors import UserError
 
 __all__ = ["FailslowCallback"]
+
+_OBEYED = "failslow_resumed_from.txt"
 
 
 class FailslowCallback(TrainerCallback):
@@ -88,13 +91,27 @@ class FailslowCallback(TrainerCallback):
     ) -> Any:
         if self not in self._trainer.callback_handler.callbacks:
             self._trainer.add_callback(self)
-        checkpoint = None if self._trainer.args.save_only_model else self._newest_checkpoint()
-        if checkpoint and self._trainer.is_world_process_zero():
-            print(f"failslow: resuming from {checkpoint}", flush=True)
         # True asks for the newest, of which there is none on a first start.
         asked = None if resume_from_checkpoint is True else resume_from_checkpoint
+        checkpoint = None
+        if not self._trainer.args.save_only_model:
+            self._obey(Path(asked) if asked else None)
+            checkpoint = self._newest_checkpoint()
+        if checkpoint and self._trainer.is_world_process_zero():
+            print(f"failslow: resuming from {checkpoint}", flush=True)
         with self._block:
             return train(checkpoint or asked, *args, **more)
+
+    def _obey(self, asked: Path | None) -> None:
+        problem = None
+        if self._trainer.is_world_process_zero():
+            try:
+                _make_newest(asked, Path(self._trainer.args.output_dir))
+            except OSError as error:
+                problem = f"Cannot resume: {error}. Check resume_from_checkpoint and output_dir."
+        # No rank looks for the newest before this.
+        if problem := gather_object([problem])[0]:
+            raise UserError(problem)
 
     def _training_step(
         self, step: Callable[..., Any], model: Any, inputs: Any, *args: Any, **more: Any
@@ -129,10 +146,9 @@ class FailslowCallback(TrainerCallback):
             f"rng_state_{args.process_index}.pth" if args.world_size > 1 else "rng_state.pth"
         )
         own = {
-            int(found[1])
-            for folder in Path(args.output_dir).glob("checkpoint-*")
-            if (found := re.fullmatch(r"checkpoint-(\d+)", folder.name))
-            and _is_whole(folder, random_state)
+            step
+            for step, folder in _checkpoints(Path(args.output_dir)).items()
+            if _is_whole(folder, random_state)
         }
         each = gather_object([own])
         if common := set.intersection(*each):
@@ -143,6 +159,40 @@ class FailslowCallback(TrainerCallback):
                 "between the nodes, or move its checkpoints away to start over."
             )
         return None
+
+
+def _checkpoints(output: Path) -> dict[int, Path]:
+    return {
+        int(found[1]): folder
+        for folder in output.glob("checkpoint-*")
+        if (found := re.fullmatch(r"checkpoint-(\d+)", folder.name))
+    }
+
+
+def _make_newest(asked: Path | None, output: Path) -> None:
+    """Set aside what would outrank it. Once only, as a restart runs the same command again."""
+    asked, record, saved = asked and asked.resolve(), output / _OBEYED, _checkpoints(output)
+    obeyed = record.read_text() if record.exists() else None
+    if obeyed == str(asked or ""):
+        return
+    own_step = next((step for step, each in saved.items() if each.resolve() == asked), None)
+    if not asked:
+        passed_over = []
+    elif own_step is not None:
+        passed_over = [folder for step, folder in saved.items() if step > own_step]
+    else:
+        asked.stat()
+        # With no record, these may well be what this very command has trained since.
+        passed_over = list(saved.values()) if obeyed is not None else []
+    aside = output / f"passed-over-{time.strftime('%Y%m%d-%H%M%S')}"
+    for folder in passed_over:
+        aside.mkdir(exist_ok=True)
+        folder.rename(aside / folder.name)
+    if passed_over:
+        print(f"failslow: {asked} was asked for. Later checkpoints are now in {aside}", flush=True)
+    output.mkdir(parents=True, exist_ok=True)
+    record.with_suffix(".new").write_text(str(asked or ""))
+    record.with_suffix(".new").replace(record)
 
 
 def _is_whole(folder: Path, random_state: str) -> bool:

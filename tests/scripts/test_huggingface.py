@@ -68,3 +68,22 @@ def test_a_stop_a_restart_and_a_crash_change_no_loss(supervisor, tmp_path):
     assert {step["step"] for step in steps} == set(expected)
     assert max(abs(step["loss"] - expected[step["step"]]) for step in steps) < 1e-4
     assert steps[0]["tokens"] == 2 * 2 * 4 * 32
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_a_checkpoint_that_is_asked_for_beats_newer_ones_once(supervisor, tmp_path):
+    script = tmp_path / "rolled_back.py"
+    asking = 'trainer.train(resume_from_checkpoint="saved/checkpoint-2")'
+    script.write_text(EXAMPLE[0].read_text().replace("trainer.train()", asking))
+
+    def steps_made(path, last):
+        job = supervisor(path, *EXAMPLE[1:], "--steps", last, "--save-steps", 2, env=OFFLINE)
+        job.finish()
+        return list(job.losses())
+
+    assert steps_made(EXAMPLE[0], 6) == [1, 2, 3, 4, 5, 6]
+    assert steps_made(script, 4) == [3, 4]
+    assert steps_made(script, 5) == [5]
+    aside = sorted(path.name for path in tmp_path.glob("node/saved/passed-over-*/*"))
+    assert aside == ["checkpoint-4", "checkpoint-6"]

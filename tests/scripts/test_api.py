@@ -114,3 +114,38 @@ def test_a_missing_process_group_is_explained(supervisor, tmp_path):
     job = supervisor("--nproc-per-node", 2, "--", path)
     assert job.process.wait(180) == 2
     assert "Call init_process_group first" in job.console()
+
+
+ASYNC_SAVES = {
+    "thread": "threading.Thread(target=lambda: (slowly(), open('saved', 'w').close())).start()",
+    "dcp": "dcp.async_save({'w': torch.ones(2)}, storage_writer=Writer('saved'), no_dist=True)",
+}
+
+
+@slow
+@pytest.mark.parametrize("kind", ASYNC_SAVES)
+def test_a_stop_waits_for_a_save_in_the_background(supervisor, tmp_path, kind):
+    path = script(
+        tmp_path,
+        f"""
+        import os, threading, torch, torch.distributed.checkpoint as dcp
+
+        def slowly():
+            time.sleep(3)
+
+        class Writer(dcp.FileSystemWriter):
+            def finish(self, *args, **kwargs):
+                slowly()
+                super().finish(*args, **kwargs)
+
+        with api.training(resumes=True) as run:
+            while not run.should_stop:
+                time.sleep(0.01)
+                run.end_step()
+            {ASYNC_SAVES[kind]}
+        """,
+    )
+    job = supervisor("--", path)
+    job.wait_running(step=2)
+    job.stop()
+    assert (job.folder / {"thread": "saved", "dcp": "saved/.metadata"}[kind]).exists()

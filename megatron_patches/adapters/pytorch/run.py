@@ -15,6 +15,7 @@ from failslow.protocol.script_run import Phase, Run
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.pytorch import megatron_core
+from megatron_patches.adapters.pytorch.background_saves import BackgroundSaves
 from megatron_patches.adapters.pytorch.recorder import Recorder
 from megatron_patches.runtime.session import Session
 
@@ -26,7 +27,8 @@ class _SupervisedRun(Run):
     def __init__(self, step: int, session: Session, recorder: Recorder) -> None:
         super().__init__(step)
         self._session, self._recorder = session, recorder
-        self.told_to_stop = False
+        self.told_to_stop = self._in_save = False
+        self.background_saves = BackgroundSaves(lambda: self._in_save or self.told_to_stop)
 
     @property
     def should_stop(self) -> bool:
@@ -44,7 +46,16 @@ class _SupervisedRun(Run):
 
     def phase(self, name: Phase) -> contextlib.AbstractContextManager[None]:
         super().phase(name)
-        return self._session.phase(name)
+        return self._phase(name)
+
+    @contextlib.contextmanager
+    def _phase(self, name: Phase) -> Iterator[None]:
+        earlier, self._in_save = self._in_save, self._in_save or name == "save"
+        try:
+            with self._session.phase(name):
+                yield
+        finally:
+            self._in_save = earlier
 
 
 @contextlib.contextmanager
@@ -79,12 +90,17 @@ def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[Run]
             )
         )
         try:
-            yield run
+            with run.background_saves.watching():
+                yield run
         except SystemExit as error:
             if error.code:
                 raise
             early_exit = error
         finished = not run.told_to_stop or (total_steps is not None and run.step >= total_steps)
+        if not finished:
+            # Once the rank has said that it has stopped, it may be killed.
+            with session.phase("save"):
+                run.background_saves.wait()
         session.report_stopped(Stopped(step=run.step, finished=finished))
     recorder.switch_off()
     if early_exit or not finished:

@@ -6,6 +6,8 @@
 #SBATCH --job-name=failslow
 #SBATCH --ntasks-per-node=1
 #SBATCH --exclusive
+# --exclusive gives all of a node's cores, but only the memory that is asked for.
+#SBATCH --mem=0
 #SBATCH --requeue
 #SBATCH --no-kill
 #SBATCH --open-mode=append

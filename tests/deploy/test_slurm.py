@@ -29,6 +29,10 @@ def test_the_script_passes_shellcheck_and_warns_before_the_grace():
     )
 
 
+def test_the_script_asks_for_all_of_a_nodes_memory():
+    assert "#SBATCH --mem=0" in SCRIPT.read_text().partition("set -u")[0].splitlines()
+
+
 @pytest.mark.parametrize("flags", [("--webhook", "http://a/hush"), ("--webhook=http://a/hush",)])
 def test_the_webhook_leaves_the_command_lines_for_the_environment(tmp_path, flags):
     shows = 'echo "$FAILSLOW_WEBHOOK"; tr "\\0" " " </proc/$PPID/cmdline; echo "$@"'

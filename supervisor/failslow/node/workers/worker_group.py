@@ -42,6 +42,7 @@ from failslow.protocol.worker_messages import (
     StepReport,
     WorkerReport,
 )
+from failslow.system import signals
 from failslow.system.linux import is_own_user
 
 _STACK_DUMP_SECONDS = 1.0
@@ -113,13 +114,8 @@ class WorkerGroup:
             and not self._signalled
             and not self._capabilities.can("stop")
         ):
-            # The rank's own process only: its data loaders must live for it to save.
             self._signalled = True
-            # A launcher would die of SIGUSR1, and would give its ranks only 30 s after SIGTERM.
-            ranks = self._pids()
-            for pid in ranks.values() if len(ranks) == len(self._ranks) else self._children:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, stop_signal or signal.SIGTERM)
+            self._signal_script(stop_signal)
         if self._clearing or (self._started and not self._children):
             self._clearing = True
             if not guardian.kill_descendants(spared=self._site.loop.services):
@@ -200,6 +196,17 @@ class WorkerGroup:
             failures=tuple(self._failures[:3]),
             diagnosis=self._diagnosis[1] if self._diagnosis and dumped else None,
         )
+
+    def _signal_script(self, received: int) -> None:
+        """The ranks' own processes only: their data loaders must live for them to save."""
+        ranks = self._pids()
+        # A launcher would give its ranks only 30 s, so it is signalled only until they are known.
+        pids = list(ranks.values() if len(ranks) == len(self._ranks) else self._children)
+        for pid in pids:
+            is_rank = pid in ranks.values()
+            handled = signals.published_handlers(self._folder, pid) if is_rank else {signal.SIGTERM}
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signals.signal_for_script(received, handled))
 
     def _pids(self) -> dict[int, int]:
         spawned = {rank: pid for pid, rank in self._children.items() if rank is not None}

@@ -4,16 +4,16 @@ import collections
 import contextlib
 import copy
 import functools
-import os
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 
-from megatron_patches.emulation import heap
+from megatron_patches.emulation import heap, packages
 from megatron_patches.patching.functions import replace
+from megatron_patches.patching.import_hook import after_import
 
 _FACTORIES = (
     "arange",
@@ -65,12 +65,8 @@ def returning(value: Any) -> Callable[..., Any]:
 
 @functools.cache
 def redirect_cuda() -> None:
-    """Call before Megatron is imported."""
-    # Megatron's fused functions would otherwise be compiled, for minutes, in every generation.
-    os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
-    # Megatron prefers these wherever they are installed, and their kernels need a GPU.
-    for package in ("apex", "amp_C", "transformer_engine"):
-        cast(Any, sys.modules).setdefault(package, None)
+    """Call before Megatron is imported. Its modules are mended as they are."""
+    packages.avoid_gpu_code()
     # Dynamo lists torch's own factories at import, so it must see them unwrapped.
     import torch._dynamo
 
@@ -98,25 +94,31 @@ def redirect_cuda() -> None:
     cuda.set_rng_state = lambda state, *args, **kwargs: torch.set_rng_state(state)
     cuda.manual_seed = torch.default_generator.manual_seed
 
-    from megatron.core.tensor_parallel import random
+    _mend("tensor_parallel.random", _share_generator)
+    # Some releases leave this undefined without Transformer Engine.
+    _mend(
+        "transformer.moe.moe_utils", lambda found: vars(found).setdefault("te_general_gemm", None)
+    )
+    _mend("transformer.moe.token_dispatcher", _allow_experts)
+    _mend("transformer.torch_norm", _complete_norms)
+    heap.keep_freed_memory()
 
-    replace(random, "_get_cuda_rng_state", cuda.get_rng_state)
-    replace(random, "_set_cuda_rng_state", cuda.set_rng_state)
+
+def _mend(module: str, mend: Callable[[Any], object]) -> None:
+    name = f"megatron.core.{module}"
+    after_import(name, lambda: mend(sys.modules[name]), in_forks=True)
+
+
+def _share_generator(random: Any) -> None:
+    replace(random, "_get_cuda_rng_state", torch.cuda.get_rng_state)
+    replace(random, "_set_cuda_rng_state", torch.cuda.set_rng_state)
     # The two generators are one here, so this warning would come with every dropout.
     random.logging.getLogger(random.__name__).addFilter(
         lambda record: "CPU RNG state changed" not in record.getMessage()
     )
-    _allow_experts()
-    _complete_norms()
-    heap.keep_freed_memory()
 
 
-def _allow_experts() -> None:
-    from megatron.core.transformer.moe import moe_utils, token_dispatcher
-
-    # Some releases leave this undefined without Transformer Engine.
-    vars(moe_utils).setdefault("te_general_gemm", None)
-
+def _allow_experts(token_dispatcher: Any) -> None:
     # Megatron converts only what it moves, and collectives take no tensor for their sizes.
     def moved(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
         return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
@@ -139,11 +141,9 @@ class _ZeroCentredNorm(torch.nn.Module):
         return torch.nn.functional.layer_norm(hidden, shape, weight, self.bias, self.eps)
 
 
-def _complete_norms() -> None:
+def _complete_norms(torch_norm: Any) -> None:
     """Megatron refuses PyTorch's norms with sequence parallelism or a zero-centred weight."""
-    from megatron.core.transformer.torch_norm import WrappedTorchNorm
-
-    build = WrappedTorchNorm.__new__
+    build = torch_norm.WrappedTorchNorm.__new__
 
     def build_complete(cls: type, config: Any, *args: Any, **kwargs: Any) -> Any:
         plain = copy.copy(config)
@@ -156,7 +156,7 @@ def _complete_norms() -> None:
             parameter.sequence_parallel = config.sequence_parallel
         return norm
 
-    WrappedTorchNorm.__new__ = build_complete
+    torch_norm.WrappedTorchNorm.__new__ = build_complete
 
 
 def report_one_device() -> None:

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable
 
 from megatron_patches.adapters import megatron_lm
+from megatron_patches.emulation.packages import avoid_gpu_code
+from megatron_patches.patching.import_hook import after_import
 
 
 def preload_bundled(device: str) -> Callable[[], object]:
@@ -17,9 +19,12 @@ def preload_bundled(device: str) -> Callable[[], object]:
     return train
 
 
-def preload_megatron_lm(device: str) -> None:
-    _emulate_cuda(device)
-    megatron_lm.preload()
+def expect_megatron_lm(device: str, await_rank: Callable[[], None] = lambda: None) -> None:
+    """Imports nothing, so that the script's own patches come where it has put them."""
+    if device == "cpu":
+        avoid_gpu_code()
+    after_import("torch", lambda: _emulate_cuda(device), in_forks=True)
+    after_import("megatron.training", lambda: megatron_lm.install(await_rank), in_forks=True)
 
 
 def install_pytorch() -> None:

@@ -2,10 +2,10 @@
 
 import json
 import os
-import sys
 from collections.abc import Sequence
 from typing import Any
 
+from failslow.system import signals
 from megatron_patches.adapters import megatron_lm
 from megatron_patches.entry import adapters
 from megatron_patches.patching.import_hook import after_import
@@ -25,17 +25,9 @@ def runs_script(script: Sequence[str], command: Sequence[str]) -> bool:
 
 
 def prepare(job: dict[str, Any]) -> None:
+    signals.publish_handlers(os.path.dirname(os.environ["FAILSLOW_ASSIGNMENT"]))
     after_import("torch", adapters.install_pytorch)
-    after_import("megatron.training", megatron_lm.install)
     if job["kind"] == "megatron":
-        _preload_megatron(job["script"], job["device"])
-
-
-def _preload_megatron(script: Sequence[str], device: str) -> None:
-    # Python has not yet put the script's folder on the path, and Megatron-LM may lie there.
-    home = os.getcwd() if script[0] == "-m" else os.path.dirname(os.path.realpath(script[0]))
-    sys.path.insert(0, home)
-    try:
-        adapters.preload_megatron_lm(device)
-    finally:
-        sys.path.remove(home)
+        adapters.expect_megatron_lm(job["device"])
+    else:
+        after_import("megatron.training", megatron_lm.install)

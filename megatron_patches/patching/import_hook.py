@@ -9,9 +9,9 @@ from types import ModuleType
 from typing import Any
 
 
-def after_import(name: str, action: Callable[[], object]) -> None:
-    """The action runs once, in this process only. Its failure does not fail the import."""
-    watcher = _Watcher(name, action)
+def after_import(name: str, action: Callable[[], object], in_forks: bool = False) -> None:
+    """The action runs once, by default in this process only. Its failure is not the import's."""
+    watcher = _Watcher(name, action, None if in_forks else os.getpid())
     if name in sys.modules:
         watcher.act()
     else:
@@ -19,8 +19,8 @@ def after_import(name: str, action: Callable[[], object]) -> None:
 
 
 class _Watcher:
-    def __init__(self, name: str, action: Callable[[], object]) -> None:
-        self._name, self._action, self._pid = name, action, os.getpid()
+    def __init__(self, name: str, action: Callable[[], object], pid: int | None) -> None:
+        self._name, self._action, self._pid = name, action, pid
         self._searching = self._done = False
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
@@ -39,7 +39,7 @@ class _Watcher:
     def act(self) -> None:
         done, self._done = self._done, True
         try:
-            if not done and os.getpid() == self._pid:
+            if not done and self._pid in (None, os.getpid()):
                 self._action()
         except Exception as error:
             print(f"failslow: {self._name} is not hooked: {error!r}", file=sys.stderr)

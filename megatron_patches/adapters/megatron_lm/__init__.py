@@ -1,56 +1,30 @@
 """Supervise an unchanged script that calls `megatron.training.pretrain`.
 
-Importing this package imports neither PyTorch nor Megatron.
+Importing this package imports neither PyTorch nor Megatron: the script does, in its own order.
 """
 
-import functools
-import importlib
 import os
-import sys
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
-from megatron_patches.patching.import_hook import after_import
-
 _ASSIGNMENT_VARIABLE = "FAILSLOW_ASSIGNMENT"
-_SLOW_IMPORTS = (
-    "megatron.training",
-    "megatron.core.models.gpt",
-    "megatron.core.datasets.gpt_dataset",
-    "megatron.core.datasets.blended_megatron_dataset_builder",
-)
+_hooks: Any = None
 
 
-def preload() -> None:
-    """Import what is slow, and hook it. No rank exists yet, and forking stays safe."""
-    # Every script's worker imports this package, and most never come here.
-    from failslow.config.megatron_release import chooses_its_megatron
+def install(await_rank: Callable[[], None] = lambda: None) -> None:
+    """Call once `megatron.training` has been imported.
 
-    if chooses_its_megatron(Path(sys.argv[0])):
-        return
-    try:
-        for name in _SLOW_IMPORTS:
-            importlib.import_module(name)
-    except ImportError:
-        # The script's own import either works or says what is missing.
-        return
-    _hooks()
+    A process that is no rank yet stays safe to fork, and calls `await_rank` before any hook runs.
+    """
+    global _hooks
+    from megatron_patches.adapters.megatron_lm.hooks import Hooks
+
+    _hooks = Hooks(await_rank)
     if _ASSIGNMENT_VARIABLE in os.environ:
-        install()
+        enter_worker()
 
 
 def enter_worker() -> None:
-    """For a worker that came from a preloading process, before its script runs."""
-    after_import("megatron.training", install)
-
-
-def install() -> None:
-    """Call in a worker, once `megatron.training` has been imported. It may be called again."""
-    _hooks().enter_worker()
-
-
-@functools.cache
-def _hooks() -> Any:
-    from megatron_patches.adapters.megatron_lm.hooks import Hooks
-
-    return Hooks()
+    """Call when a process becomes a rank, whether or not it has imported Megatron yet."""
+    if _hooks:
+        _hooks.enter_worker()

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import os
 import shlex
 import signal
 import sys
@@ -23,12 +24,13 @@ from failslow.protocol import events
 from failslow.protocol.actions import REFUSABLE
 from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.reports import Notice
-from failslow.protocol.worker_messages import Ready
+from failslow.protocol.worker_messages import ASSIGNMENT_VARIABLE, Ready
 from failslow.system import signals
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.megatron_lm.arguments import Arguments, flags_without_hooks
 from megatron_patches.adapters.pytorch.recorder import Recorder
 from megatron_patches.patching.functions import PatchError, require
+from megatron_patches.patching.hook_set import HookSet
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.runtime.channel import get_channel
 
@@ -56,6 +58,10 @@ _ALSO_NEEDED = (
     (schedules, "forward_step", "forward_step_func", "num_microbatches"),
     (schedules, "backward_step", "output_tensor"),
 )
+# A script gets to Megatron's loop through one of these. The other hooks wait until then, so that
+# its own patches find Megatron's functions, and ours go around them.
+_ENTRANCES = ("pretrain", "initialize_megatron", "parse_args", "validate_args")
+_EACH_STEP = ("train_step", "checkpoint_and_decide_exit", "maybe_finalize_async_save")
 _GLOBALS_NEEDED = ("get_timers", "get_tensorboard_writer", "get_wandb_writer")
 # Parsed arguments that are read later, some only at a save, when it is too late to stand down.
 _ARGUMENTS_NEEDED = """
@@ -69,11 +75,13 @@ _ARGUMENTS_NEEDED = """
 class Hooks:
     """Making one patches Megatron. It needs no rank until `enter_worker`."""
 
-    def __init__(self) -> None:
+    def __init__(self, await_rank: Callable[[], None]) -> None:
+        self._await_rank = await_rank
         self._obstacle = ""
         self._entered = self._in_pretrain = self._stood_down = False
         self._arguments: Arguments | None = None
         self._run: Any = None
+        self._hook_set = HookSet()
         try:
             # In an unknown release, even what these modules import may be gone.
             from megatron.training import global_vars
@@ -109,18 +117,25 @@ class Hooks:
 
     def _patch(self) -> None:
         for name in _LOOP:
-            self._wrap(training, name, functools.partial(self._in_loop, name))
-        self._wrap(training, "pretrain", self._pretrain)
-        megatron.training.pretrain = training.pretrain
-        self._wrap(training, "initialize_megatron", self._initialize)
-        self._wrap(initialize, "_initialize_distributed", self._join_ranks)
-        for name, hook in (("parse_args", self._parse), ("validate_args", self._validate)):
-            self._wrap(megatron_arguments, name, hook)
-            if hasattr(initialize, name):
-                setattr(initialize, name, getattr(megatron_arguments, name))
+            self._add(name, functools.partial(self._in_loop, name), training)
+        self._add("pretrain", self._pretrain, training, megatron.training)
+        self._add("initialize_megatron", self._initialize, training, initialize, megatron.training)
+        self._add("_initialize_distributed", self._join_ranks, initialize)
+        self._add("parse_args", self._parse, megatron_arguments, initialize)
+        self._add("validate_args", self._validate, megatron_arguments, initialize)
+        self._hook_set.apply(_ENTRANCES)
         self._repairs.use_installed_helpers()
         self._repairs.mend_distributed_optimizer(self._wrap)
-        self._repairs.tolerate_progress_log_errors(self._wrap)
+
+    def _add(self, name: str, hook: Callable[[Any], Any], *owners: Any) -> None:
+        def hooked(*call: Any) -> Any:
+            if name not in _EACH_STEP:
+                self._await_rank()
+                # The script may have replaced a function since the last look.
+                self._hook_set.apply()
+            return hook(self._call(*call))
+
+        self._hook_set.add(name, owners, hooked)
 
     def _wrap(self, owner: Any, name: str, hook: Callable[[Any], Any]) -> None:
         original = getattr(owner, name)
@@ -175,6 +190,7 @@ class Hooks:
 
     def _pretrain(self, call: Any) -> Any:
         self._in_pretrain = True
+        self._repairs.tolerate_progress_log_errors(self._wrap)
         result = call.proceed()
         if self._run:
             self._run.finish()
@@ -195,6 +211,8 @@ class Hooks:
             self._stand_down("the script makes its own process groups")
         elif getattr(self._arguments.args, "inprocess_restart", False):
             self._stand_down("--inprocess-restart restarts it from within")
+        elif unfit := _unfit_replacement():
+            self._stand_down(unfit)
         elif not self._stood_down:
             self._run = self._new_run(get_channel(), self._arguments)
             Recorder.superseded = True
@@ -225,6 +243,15 @@ class Hooks:
         pytorch.install()
 
 
+def _unfit_replacement() -> str | None:
+    for name, needed in _LOOP.items():
+        parameters = inspect.signature(getattr(training, name)).parameters
+        passes_on = any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in parameters.values())
+        if not passes_on and (missing := [each for each in needed if each not in parameters]):
+            return f"the script replaces {name} with a function that takes no {missing[0]}"
+    return None
+
+
 def _say_if_untested() -> None:
     channel = get_channel()
     found = Megatron(__version__, Path(schedules.__file__).parents[3], has_training=True)
@@ -245,3 +272,4 @@ def _restore_stop_signals() -> None:
     for number in signals.WORKER_STOP_SIGNALS:
         if getattr(signal.getsignal(number), "__module__", None) == signals.__name__:
             signal.signal(number, signal.SIG_DFL)
+    signals.publish_handlers(os.path.dirname(os.environ[ASSIGNMENT_VARIABLE]))

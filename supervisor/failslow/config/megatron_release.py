@@ -78,7 +78,7 @@ def _digest(folder: Path) -> str | None:
     return hashlib.sha256(code).hexdigest()[:16]
 
 
-def chooses_its_megatron(source: Path | None) -> bool:
+def _chooses_its_megatron(source: Path | None) -> bool:
     try:
         return bool(source and _CHANGES_ITS_PATH.search(source.read_bytes()))
     except OSError:
@@ -104,7 +104,7 @@ def check_megatron(
     """Whether the script's Megatron will do, and a line that names it."""
     found = find_megatron(script, env)
     text = f"{found.version} in {found.folder}" if found else "not installed"
-    if script and chooses_its_megatron(find_source(script)):
+    if script and _chooses_its_megatron(find_source(script)):
         return "warning", f"{text}, unless the script's change to sys.path finds another"
     if not found:
         needed = calls_pretrain or not script

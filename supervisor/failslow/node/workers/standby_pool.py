@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +17,7 @@ from failslow.node.loop import Loop
 from failslow.node.workers.environment import standby_command
 from failslow.node.workers.failures import describe_exit
 from failslow.node.workers.output import OutputPipe
+from failslow.system import rank_variables
 
 log = structlog.get_logger()
 
@@ -27,12 +29,16 @@ _RETRY_SECONDS = 60
 class _Standby:
     line: socket.socket
     output: OutputPipe
+    slot: dict[str, str]
+    """The variables of the rank that it expects to become, if its imports need them."""
     pid: int = 0
     ready: bool = False
+    stale: bool = False
+    """It is to be replaced, as when a file that it has read has changed."""
 
 
 class StandbyPool:
-    """One process that forks all workers, or, where forking is unsafe, one for each rank."""
+    """One process that forks all workers, or, where that cannot be, one for each rank."""
 
     def __init__(
         self, job: Job, loop: Loop, env: dict[str, str], sink: Callable[[bytes], None]
@@ -40,6 +46,8 @@ class StandbyPool:
         self._job, self._loop, self._env, self._sink = job, loop, env, sink
         self._forks = job.settings.start_method == "auto"
         self._standbys: list[_Standby] = []
+        self._needs_slot = False
+        self._last_slots: deque[dict[str, str]] = deque(maxlen=job.nproc_per_node)
         self._failed_at = 0.0
         self.failure: tuple[int, tuple[str, ...]] | None = None
         """The exit code and last lines of a process that died while importing."""
@@ -59,14 +67,25 @@ class StandbyPool:
     def fill(self) -> None:
         if time.monotonic() > self._failed_at + _RETRY_SECONDS:
             self.failure = None
+        if self._needs_slot and self._last_slots and self._forks:
+            log.info(
+                "The script's imports read its rank, so each rank gets its own standby process"
+            )
+            self._forks = False
+            for standby in self._standbys:
+                standby.stale = True
+        for standby in [each for each in self._standbys if each.stale]:
+            self._drop(standby)  # It exits once its line is closed.
         while len(self._standbys) < self._size and not self.failure:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
             ours.settimeout(_FORK_SECONDS)
-            standby = _Standby(ours, OutputPipe(self._loop, "standby", self._sink))
+            taken = [each.slot for each in self._standbys]
+            slot = next((s for s in self._last_slots if self._needs_slot and s not in taken), {})
+            standby = _Standby(ours, OutputPipe(self._loop, "standby", self._sink), slot)
             standby.pid = self._loop.spawn(
                 standby_command(self._job, theirs.fileno()),
                 functools.partial(self._died, standby),
-                self._env,
+                self._env | slot | ({rank_variables.HAS_SLOT: "1"} if slot else {}),
                 service=True,
                 pass_fds=[theirs.fileno()],
                 stdout=standby.output.writer,
@@ -81,12 +100,16 @@ class StandbyPool:
         """The id of a new worker, which is this process's child. The pool must have been warm."""
         if not self._standbys:
             raise OSError("the preloaded process has gone")
-        standby = self._standbys[0]
+        slot = {name: environment[name] for name in rank_variables.OF_SLOT & environment.keys()}
+        self._last_slots.append(slot)
+        standby = next((each for each in self._standbys if each.slot == slot), self._standbys[0])
         request = json.dumps({"fork": self._forks, "environment": environment}).encode()
         try:
             socket.send_fds(standby.line, [request], [output])
             if self._forks:
-                return int(json.loads(standby.line.recv(1024))["pid"])
+                answer = json.loads(standby.line.recv(1024))
+                standby.stale = answer["stale"]
+                return int(answer["pid"])
         except (OSError, ValueError) as error:
             self._loop.signal_child(standby.pid, signal.SIGKILL)
             self._drop(standby)
@@ -102,7 +125,9 @@ class StandbyPool:
             standby.line.close()
             return
         standby.ready = True
-        if self._forks and not json.loads(message)["forkable"]:
+        said = json.loads(message)
+        self._needs_slot |= said["needs_slot"]
+        if self._forks and not said["forkable"]:
             log.info("The imports initialise CUDA, so each rank gets its own standby process")
             self._forks = False
 

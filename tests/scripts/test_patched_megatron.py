@@ -59,7 +59,9 @@ def check_patches_and_hooks(supervisor, tmp_path, source, launcher, command, pat
     env = {"PYTHONPATH": os.pathsep.join(paths), "HF_HOME": str(tmp_path)}
     cache = ("--data-cache-path", tmp_path / "cache")
     job = supervisor("--nproc-per-node", 2, *flags, *command, *MODEL, *SAVING, *cache, env=env)
-    job.wait_for(lambda: (job.folder / "calls-1").exists() and job.steps(), "a step", 90)
+    first = job.folder / "calls-1"
+    job.wait_for(lambda: first.exists() and "step" in first.read_text(), "a step")
+    assert "optimizer-True" in first.read_text().split()
     job.wait_running(step=2)
     job.must("restart")
     job.advance(2)

@@ -181,6 +181,7 @@ class Publisher:
             layout=megatron_topology(),
             plan=plan,
             any_split=any_split,
+            generation=self._launch.generation,
             files={name: value for part in gather(sums) for name, value in part.items()},
         )
         return self.once(lambda: self._finish(manifest, written))

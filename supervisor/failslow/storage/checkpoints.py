@@ -29,7 +29,7 @@ RUN_ID = "failslow_run_id.txt"
 """Not hidden, so that it is copied and deleted with the checkpoints."""
 _NAME = re.compile(r"iter_(\d{7,})")
 _DAMAGED = re.compile(r"iter_(\d{7,})\.damaged-.*")
-_UNTRACKED = "untracked-"
+_UNTRACKED = re.compile(r"untracked-(\d+)-after-(\d+)")
 
 
 class Fenced(Exception):
@@ -51,6 +51,8 @@ class Manifest(BaseModel):
     files: dict[str, FileSum]
     any_split: bool = True
     """False if it loads only at the plan's split of the layers."""
+    generation: int = 0
+    """That of the workers that saved it, which orders it among snapshots. 0 if unknown."""
 
 
 def checksum(path: Path) -> FileSum:
@@ -129,12 +131,13 @@ class CheckpointStore:
             return 0
         if not (tracker and tracker.isdecimal()):
             return None
-        # A crash may have come between the publishing of a checkpoint and its tracking.
-        return max([int(tracker), *(self._untracked_steps() & set(self.steps()))])
+        # A crash may have come between the publishing of a checkpoint and its tracking. If the
+        # tracker has changed since, that was the operator.
+        untracked = {int(mark[1]) for mark in self._untracked() if int(mark[2]) == int(tracker)}
+        return max([int(tracker), *(untracked & set(self.steps()))])
 
-    def _untracked_steps(self) -> set[int]:
-        endings = (name.partition(_UNTRACKED)[2] for name in self.private_names())
-        return {int(ending) for ending in endings if ending.isdecimal()}
+    def _untracked(self) -> list[re.Match[str]]:
+        return list(filter(None, map(_UNTRACKED.fullmatch, self.private_names())))
 
     def run_id(self) -> str | None:
         return _read_word(self.folder / RUN_ID) or None
@@ -261,7 +264,7 @@ class CheckpointStore:
         staged = self.staging(generation) / target.name
         sync(staged)
         fenced = self._through_fence(generation, staged, target.name)
-        (self.private / f"{_UNTRACKED}{step}").touch()
+        self._mark_untracked(step)
         replaced = None
         if target.exists():
             replaced = self._through_fence(generation, target, "replaced")
@@ -278,10 +281,17 @@ class CheckpointStore:
             shutil.rmtree(replaced, ignore_errors=True)
         return target
 
+    def _mark_untracked(self, step: int) -> None:
+        if (tracker := self.tracker()) and tracker.isdecimal():
+            for mark in self._untracked():
+                if int(mark[2]) != int(tracker):
+                    (self.private / mark[0]).unlink(missing_ok=True)
+            (self.private / f"untracked-{step}-after-{tracker}").touch()
+
     def track(self, step: int) -> None:
         write_atomically(self.folder / TRACKER, str(step))
-        for each in self._untracked_steps():
-            (self.private / f"{_UNTRACKED}{each}").unlink(missing_ok=True)
+        for mark in self._untracked():
+            (self.private / mark[0]).unlink(missing_ok=True)
 
     def prune(self, generation: int, keep: int) -> None:
         tracked = self.tracked_step()

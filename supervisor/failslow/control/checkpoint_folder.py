@@ -9,6 +9,7 @@ from failslow.control import resume as resuming
 from failslow.control.state import ControllerState, RunState
 from failslow.protocol import events
 from failslow.protocol.orders import Resume
+from failslow.protocol.snapshots import SnapshotId
 from failslow.runlog.event_log import EventLog
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.system.background import Background
@@ -27,7 +28,7 @@ class StartingPoint:
     own_split: bool = False
     """Only the script's own split can start from it."""
     saved_step: int = 0
-    """That of the checkpoint which a snapshot has been preferred to."""
+    """That of the checkpoint which is loaded, or which a snapshot has been preferred to."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class _Wishes:
     """None until the workers have made a step."""
     inherited: frozenset[int]
     """The steps of the snapshots that an earlier start has stored."""
-    passed_over: frozenset[int]
+    passed_over: frozenset[SnapshotId]
 
 
 class CheckpointFolder:
@@ -92,7 +93,7 @@ class CheckpointFolder:
         state.damaged = None
         # The nodes may have changed since the search began.
         same_choice = point.resume == snapshot or (
-            not point.resume.snapshot and point.resume.step >= (snapshot.step if snapshot else 0)
+            not point.resume.snapshot and point.saved_step >= (snapshot.step if snapshot else 0)
         )
         return point if same_choice and point.generation >= least_generation else None
 
@@ -153,7 +154,7 @@ class CheckpointFolder:
             state.saved_step if state.generation else 0,
             state.started_after if state.stepped else None,
             frozenset(state.inheritance.stored_steps) - storing,
-            frozenset(each.step for each in state.passed_over),
+            frozenset(state.passed_over),
         )
 
     def _note_checkpoints(self, steps: list[int]) -> None:
@@ -189,8 +190,9 @@ class CheckpointFolder:
             if not snapshot or snapshot.step < max(store.steps_in_parts(), default=0):
                 raise
             resume = Resume()
-        if snapshot and not state.outdates(resume.step, snapshot.step):
-            return StartingPoint(generation, snapshot, saved_step=resume.step)
+        saved = resuming.loaded_step(store, resume.step, state.inheritance.asked_step)
+        if snapshot and not state.outdates(saved, snapshot.step):
+            return StartingPoint(generation, snapshot, saved_step=saved)
         if (
             resume.source == "nothing"
             and state.inheritance.stored_steps
@@ -199,7 +201,7 @@ class CheckpointFolder:
             resuming.refuse_to_start_over(store, [each.step for each in state.passed_over])
         # Fresh weights depend on the split, and so may what Megatron has saved alone.
         ours = resume.source == "disk" and store.read_manifest(resume.step)
-        return StartingPoint(generation, resume, own_split=not ours)
+        return StartingPoint(generation, resume, own_split=not ours, saved_step=saved)
 
     def _name_run(self, run: str) -> None:
         if self._store.run_id() != run:
@@ -229,8 +231,11 @@ class CheckpointFolder:
         store, after = self._store, wishes.started_after
         if after is None or (wishes.generation, wishes.saved_step) == self._tidied:
             return
+        # A node of the earlier start may have stored one since this start began.
+        stored = {each.snapshot for each in store.stored_snapshots()}
+        passed_over = {each.step for each in stored & wishes.passed_over}
         for step in store.snapshot_steps():
-            if step in wishes.inherited and (step > after or step in wishes.passed_over):
+            if step in passed_over or (step in wishes.inherited and step > after):
                 reason, aside = f"the job went on from step {after}", store.set_snapshot_aside(step)
                 message = f"The stored snapshot of step {step} is now {aside}, as {reason}"
                 self._event_log.write(events.SnapshotSetAside(message, step=step, reason=reason))

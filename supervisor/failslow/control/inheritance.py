@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pydantic import BaseModel
 
 from failslow.config.job import Job
-from failslow.config.script import argument
 from failslow.protocol.orders import RunIdentity
 from failslow.protocol.reports import NodeStatus
 from failslow.protocol.snapshots import Holding, SnapshotId
@@ -21,16 +20,21 @@ class Inheritance(BaseModel):
     """What the checkpoint folder held when node 0's supervisor began."""
 
     new_run: bool = False
-    """It named no run, and no node has since."""
+    """It named no run that has ever had workers, and no node has since."""
     stored: tuple[Holding, ...] = ()
     stored_steps: tuple[int, ...] = ()
     """Also of the snapshots that cannot be read."""
     saved_step: int = 0
     """That of the run's newest checkpoint, as an earlier start last knew it."""
     tracked_step: int | None = None
+    tracked_generation: int = 0
     tracked_is_ours: bool = True
     damaged: tuple[int, ...] = ()
     """The tracker was lowered past these checkpoints by failslow, and not by the operator."""
+    beyond_tracker: tuple[SnapshotId, ...] = ()
+    """The generations and steps of our checkpoints that the tracker has been lowered past."""
+    asked_step: int | None = None
+    """Megatron's --ckpt-step."""
 
 
 @dataclass(frozen=True)
@@ -46,10 +50,12 @@ def judge(
 ) -> Verdict:
     """`held` is what the nodes report. `saved_step` is that of the checkpoint to start from."""
     held = [*found.stored, *held]
-    if why := _operators_choice(job, found, [each for each in held if _is_of(run, each)]):
-        return Verdict(tuple({each.snapshot for each in held}), why)
+    held.sort(key=lambda each: each.snapshot, reverse=True)
     unusable = set()
-    for each in sorted(held, key=lambda each: each.snapshot, reverse=True):
+    for index, each in enumerate(held):
+        if why := _operators_choice(found, run, each, held):
+            # The older ones lead up to it. Newer ones were taken after the choice was obeyed.
+            return Verdict(tuple(unusable.union(older.snapshot for older in held[index:])), why)
         if different := _differences(job, run, each):
             if each.snapshot.step > saved_step:
                 why = "; ".join(different)
@@ -64,23 +70,34 @@ def continues(job: Job, run: RunIdentity, found: Inheritance, node: NodeStatus) 
     return found.new_run and not knew_folder and bool(node.run and node.run.command == run.command)
 
 
+def wiped(run: str, node: NodeStatus) -> set[SnapshotId]:
+    """Another run's, which the node found in the shared folder. That tells if they still matter."""
+    shared = node.snapshots if node.shares_checkpoints else ()
+    return {each.snapshot for each in shared if not _is_of(run, each)}
+
+
 def _is_of(run: str, held: Holding) -> bool:
     return held.origin.run in ("", run)
 
 
-def _operators_choice(job: Job, found: Inheritance, held: Sequence[Holding]) -> str:
-    asked = argument(job.script, "--ckpt-step") or ""
-    obeyed = {each.origin.ckpt_step for each in held if each.origin.run}
-    if asked.isdecimal() and obeyed and int(asked) not in obeyed:
-        return f"--ckpt-step asks for step {int(asked)}"
-    if found.tracked_step is None:
+def _operators_choice(
+    found: Inheritance, run: str, held: Holding, others: Sequence[Holding]
+) -> str:
+    origin, tracked = held.origin, found.tracked_step
+    if origin.run == run and found.asked_step not in (None, origin.ckpt_step):
+        return f"--ckpt-step asks for step {found.asked_step}"
+    if tracked is None:
         return ""
-    known = {found.saved_step, *(each.origin.checkpoint for each in held)}
-    newest = max(known.difference(found.damaged), default=0)
-    if found.tracked_step < newest:
-        return f"{TRACKER} was lowered from {newest} to {found.tracked_step}"
-    if found.tracked_step > max(known) and not found.tracked_is_ours:
-        return f"step {found.tracked_step} was saved since, without failslow"
+    known = {found.saved_step, origin.checkpoint if _is_of(run, held) else 0}
+    # Node 0 may have died before it heard of these.
+    known.update(c.step for c in found.beyond_tracker if c.generation >= held.snapshot.generation)
+    if tracked < (newest := max(known.difference(found.damaged), default=0)):
+        return f"{TRACKER} was lowered from {newest} to {tracked}"
+    if held.snapshot.step > tracked and held.snapshot.generation < found.tracked_generation:
+        return f"the run has since gone back, and saved step {tracked}"
+    known.update(each.origin.checkpoint for each in others if _is_of(run, each))
+    if tracked > max(known) and not found.tracked_is_ours:
+        return f"step {tracked} was saved since, without failslow"
     return ""
 
 

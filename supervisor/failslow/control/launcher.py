@@ -45,7 +45,7 @@ class Launcher:
             return False
         resume = state.resume = point.resume
         if not resume.snapshot:
-            state.saved_step, state.durable_at = resume.step, now
+            state.saved_step, state.durable_at = point.saved_step, now
         elif point.saved_step or not state.generation:
             state.saved_step = point.saved_step
         launch = Launch(

@@ -109,7 +109,8 @@ class NodeMembership:
         return any(a.status.workers.generation and not a.foreign for a in self._agents.values())
 
     def applicants(self) -> list[NodeStatus]:
-        return [self._agents[name].status for name in self._outsiders - self.dismissed.keys()]
+        waiting = sorted(self._outsiders - self.dismissed.keys())
+        return [self._agents[name].status for name in waiting]
 
     def settled_for(self, now: float) -> float:
         """Seconds since the newest agent was first heard."""
@@ -135,7 +136,7 @@ class NodeMembership:
 
     def admit(self, now: float, vacancies_open: bool, run: str) -> None:
         """Decide on the agents that are not members. A running job has no vacancies to fill."""
-        for name in list(self._outsiders):
+        for name in sorted(self._outsiders):
             agent = self._agents[name]
             if now - agent.last_heard > _FORGET_SECONDS:
                 self._outsiders.remove(name)

@@ -73,6 +73,14 @@ def choose(
     return Resume()
 
 
+def loaded_step(store: CheckpointStore, step: int, asked: int | None) -> int:
+    """What workers load when they are given `step`: --ckpt-step holds until they save under it."""
+    if asked is None or asked >= step:
+        return step
+    manifest = store.manifest(step)
+    return step if manifest and manifest.model.get("ckpt_step") == asked else asked
+
+
 def refuse_to_start_over(store: CheckpointStore, passed_over: Collection[int]) -> None:
     """Call when there is no checkpoint, and no snapshot is usable."""
     for step in store.snapshot_steps():

@@ -58,14 +58,14 @@ class SnapshotWatch:
         if state.last_good_step > before:
             state.durable_at = now
 
-    def take_over(self, nodes: Iterable[NodeStatus], now: float) -> str:
+    def take_over(self, nodes: Collection[NodeStatus], now: float) -> str:
         """Call before a supervisor's first launch. Returns why the job must not start, if so."""
-        state, held = self._state, [each for node in nodes for each in node.snapshots]
-        verdict = inheritance.judge(
-            self._job, state.order.run.id, state.inheritance, held, state.saved_step
-        )
+        state, run = self._state, self._state.order.run.id
+        wiped = {each for node in nodes for each in inheritance.wiped(run, node)}
+        held = [each for node in nodes for each in node.snapshots if each.snapshot not in wiped]
+        verdict = inheritance.judge(self._job, run, state.inheritance, held, state.saved_step)
         new = sorted(set(verdict.passed_over).difference(state.passed_over))
-        state.passed_over += new
+        state.passed_over += wiped.union(new).difference(state.passed_over)
         if new and verdict.reason:
             step = new[-1].step
             message = f"The snapshot of step {step} is passed over, as {verdict.reason}"

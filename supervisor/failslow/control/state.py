@@ -33,6 +33,8 @@ class RunState(BaseModel):
     moved_generation: int = 0
     saved_step: int | None = None
     """That of the newest checkpoint. A tracker below it has been lowered."""
+    new_run: bool = False
+    """No workers have been started under the id that the folder names."""
 
     @classmethod
     def load(cls, store: CheckpointStore) -> "RunState | None":
@@ -253,6 +255,7 @@ class ControllerState(BaseModel, extra="forbid"):
             ended=self.job_state == JobState.ENDED,
             moved_generation=self.moved_generation,
             saved_step=max(self.saved_step, known),
+            new_run=self.inheritance.new_run,
         )
 
     def adopt(self, plan: Plan) -> None:

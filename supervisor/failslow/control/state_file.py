@@ -8,11 +8,14 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from failslow.config.job import Job
+from failslow.config.script import argument
+from failslow.control import resume as resuming
 from failslow.control.inheritance import Inheritance
 from failslow.control.state import ControllerState, RunState
 from failslow.errors import UserError
 from failslow.protocol.capabilities import TrainerInfo, expected_trainer
 from failslow.protocol.orders import Order, RunIdentity
+from failslow.protocol.snapshots import SnapshotId
 from failslow.storage.checkpoints import TRACKER, CheckpointStore
 from failslow.storage.files import patiently, write_atomically
 from failslow.topology.split import Plan
@@ -63,10 +66,10 @@ def first_state(job: Job, store: CheckpointStore, run_name: str, now: float) -> 
     steps = [step for step in steps if found.tracked_step is None or step <= found.tracked_step]
     manifest = next(filter(None, map(store.manifest, steps)), None)
     saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
-    # A snapshot may have been copied to a new folder without the file that names its run.
-    run = patiently(store.run_id) or next((each.origin.run for each in found.stored), "")
-    found.new_run = not (run and job.saves_in_folder)
-    run = secrets.token_hex(8) if found.new_run else run
+    run, found.new_run = _name_run(job, store, found, bool(earlier and earlier.new_run))
+    # Checkpoints that were copied without the fence must not seem newer than what follows them.
+    used = [earlier.moved_generation if earlier else 0, manifest.generation if manifest else 0]
+    used += (each.generation for each in found.beyond_tracker)
     return ControllerState(
         # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
         order=Order(
@@ -77,16 +80,34 @@ def first_state(job: Job, store: CheckpointStore, run_name: str, now: float) -> 
             snapshot_key=secrets.token_hex(32),
         ),
         inheritance=found,
-        moved_generation=earlier.moved_generation if earlier else 0,
+        moved_generation=max(used),
         entered_at=now,
         plan=plan_to_resume(saved, expected),
         healthy_plan=earlier.home if earlier else None,
         operator_pinned=bool(earlier and earlier.held),
         expected=expected,
         trainer_info=expected if expected.capabilities.known_ahead else None,
-        saved_step=max(steps, default=0),
+        saved_step=resuming.loaded_step(store, max(steps, default=0), found.asked_step),
         reason="resume" if manifest else "start",
     )
+
+
+def _name_run(
+    job: Job, store: CheckpointStore, found: Inheritance, unused: bool
+) -> tuple[str, bool]:
+    """Its id, and whether that is still `unused`: no workers have been started under it."""
+    if not job.saves_in_folder:
+        return secrets.token_hex(8), True
+    named = patiently(store.run_id)
+    # A snapshot may have been copied to a new folder without the file that names its run.
+    stored = next(filter(None, (each.origin.run for each in found.stored)), None)
+    known = stored if unused else named or stored
+    run = known or named or secrets.token_hex(8)
+    # At once, as the disk may be full later. It also keeps another run's nodes from storing here.
+    if not named:
+        with contextlib.suppress(OSError):
+            store.write_run_id(run)
+    return run, not known
 
 
 def _look_back(job: Job, store: CheckpointStore, earlier: RunState | None) -> Inheritance:
@@ -104,11 +125,18 @@ def _look_back(job: Job, store: CheckpointStore, earlier: RunState | None) -> In
         # A file from before it was recorded. A stored snapshot came after all that lie below it.
         last = max((each.snapshot.step for each in stored), default=0)
         saved_step = next((step for step in store.steps() if step <= last), 0)
+    beyond = (step for step in store.steps() if tracked is not None and step > tracked)
+    manifests = filter(None, map(store.read_manifest, beyond))
+    at_tracker = store.read_manifest(tracked) if tracked else None
+    asked = argument(job.script, "--ckpt-step") or ""
     return Inheritance(
+        beyond_tracker=tuple(SnapshotId(each.generation, each.step) for each in manifests),
+        asked_step=int(asked) if asked.isdecimal() else None,
         stored=tuple(stored),
         stored_steps=tuple(store.snapshot_steps()),
         saved_step=saved_step,
         tracked_step=tracked,
+        tracked_generation=at_tracker.generation if at_tracker else 0,
         tracked_is_ours=not tracked or tracked not in store.steps() or store.has_manifest(tracked),
         damaged=tuple(step for step in store.damaged_steps() if step not in store.steps()),
     )

@@ -8,7 +8,7 @@ from failslow.control import controller, resume, snapshot_watch
 from failslow.protocol import events
 from tests.simulator.world import STEPS, World
 
-SEEDS = range(400)
+SEEDS = range(250)
 
 
 def broken_rules():

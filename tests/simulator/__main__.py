@@ -10,9 +10,9 @@ from tests.simulator.world import World
 
 
 def try_seed(seed):
-    """The exit code, or else the rule that was broken."""
+    """The exit codes of its starts, or else the rule that was broken."""
     try:
-        return World(seed).run().controller.state.order.exit_code
+        return World(seed).run().exit_codes
     except Exception as error:
         return f"seed {seed}: {error!r}"
 
@@ -33,10 +33,12 @@ def main():
     with multiprocessing.Pool() as pool:
         outcomes = pool.map(try_seed, seeds, chunksize=50)
     broken = [outcome for outcome in outcomes if isinstance(outcome, str)]
-    codes = collections.Counter(outcome for outcome in outcomes if isinstance(outcome, int))
+    codes = collections.Counter(
+        code for each in outcomes if isinstance(each, list) for code in each
+    )
     print(*broken[:20], sep="\n", end="\n" * bool(broken))
     print(f"{len(seeds)} schedules in {time.monotonic() - began:.0f} s; exit codes {dict(codes)}")
-    print(f"{codes.total()} passed, {len(broken)} failed")
+    print(f"{len(seeds) - len(broken)} passed, {len(broken)} failed")
     sys.exit(bool(broken))
 
 

@@ -5,6 +5,7 @@ from concurrent.futures import Future
 from pathlib import Path
 
 from failslow.storage.checkpoints import Manifest
+from tests.simulator.memory import holdings
 
 
 class Disk:
@@ -12,11 +13,9 @@ class Disk:
 
     folder = Path("checkpoints")
 
-    def __init__(self):
-        self.trouble = ""
-        self.manifests, self.rotten = {}, set()
-        self.fence, self.names = 0, set()
-        self.aside, self.tracked, self.run = False, None, None
+    def __init__(self, intent):
+        self._intent, self.trouble = intent, ""
+        self.delete()
 
     def _read(self):
         if self.trouble == "unreadable":
@@ -26,28 +25,78 @@ class Disk:
         if self.trouble:
             raise OSError(errno.EROFS, "Read-only file system")
 
-    def newest_good(self):
-        return max(self.manifests.keys() - self.rotten, default=0)
-
     def delete(self):
-        self.manifests, self.rotten, self.fence, self.names = {}, set(), 0, set()
-        self.aside, self.tracked, self.run = False, None, None
+        self.manifests, self.states, self.rotten = {}, {}, set()
+        self.fence, self.private, self.damaged = 0, {}, []
+        self.tracked = self.run = None
+        self.stored = {}
+        """Parts, by their step, the node that stored them, their own node, and `is_copy`."""
+        self.in_parts = set()
+        self.snapshots_aside = []
 
-    def publish(self, generation, step, launch, any_split):
-        """As the workers do. Returns why it failed."""
-        if self.trouble or self.fence != generation:
+    def good_steps(self):
+        wanted = (step for step, state in self.states.items() if self._intent.wants(state))
+        return set(wanted) - self.rotten
+
+    def newest_good(self):
+        return max(self.good_steps() | self.in_parts, default=0)
+
+    # What workers and agents do.
+
+    def publish(self, launch, state, any_split, ckpt_step):
+        """Returns why it failed."""
+        if self.trouble or self.fence != launch.generation:
             return self.trouble or "no fence"
-        self.manifests[step] = Manifest(
-            step=step,
-            model={},
+        if not launch.shared_checkpoints:
+            return self.in_parts.add(state.step)
+        if (after := self.tracked) in self.manifests:
+            after = self.step_to_load(after, ckpt_step)
+            for step in [step for step in self.manifests if step > after]:
+                self._remove(step)
+        self.manifests[state.step] = Manifest(
+            step=state.step,
+            model={"ckpt_step": ckpt_step},
             layout=launch.topology,
             plan=launch.plan,
             files={},
             any_split=any_split,
+            generation=launch.generation,
         )
-        self.rotten.discard(step)
-        self.tracked = step
+        self.states[state.step], self.tracked = state, state.step
+        self.rotten.discard(state.step)
         return None
+
+    def step_to_load(self, step, ckpt_step):
+        """Megatron's --ckpt-step is obeyed until a checkpoint has been saved under it."""
+        manifest = self.manifests.get(step)
+        obeyed = not manifest or ckpt_step in (None, manifest.model["ckpt_step"])
+        return step if obeyed else ckpt_step
+
+    def store(self, parts, node):
+        """Returns why it failed."""
+        if parts and self.trouble:
+            return self.trouble
+        for part in parts:
+            if self.run in (None, part.origin.run):
+                place = (part.snapshot.step, node, part.node, part.is_copy)
+                if self.stored.get(place, part) != part:
+                    self._remove_stored(place)
+                self.stored[place] = part
+        return ""
+
+    def stored_on(self, node):
+        return [part for place, part in self.stored.items() if place[1] == node]
+
+    def _remove(self, step):
+        del self.manifests[step], self.states[step]
+        self.rotten.discard(step)
+
+    def _remove_stored(self, place):
+        part = self.stored.pop(place)
+        passed_over = self._intent.passes_over(part.state)
+        assert not passed_over, f"{part.snapshot} was passed over, and then deleted"
+
+    # What the controller calls.
 
     def steps(self):
         self._read()
@@ -56,6 +105,8 @@ class Disk:
     def read_manifest(self, step):
         self._read()
         return self.manifests.get(step)
+
+    manifest = read_manifest
 
     def has_manifest(self, step):
         return bool(self.read_manifest(step))
@@ -66,14 +117,14 @@ class Disk:
     def set_aside(self, step):
         self._write()
         assert step in self.rotten, f"the good checkpoint of step {step} was set aside"
-        del self.manifests[step]
-        self.aside = True
+        self._remove(step)
+        self.damaged.append(step)
 
-    def remove_snapshots(self, through_step):
-        self._write()
+    def damaged_steps(self):
+        return self.damaged
 
     def has_set_aside(self):
-        return self.aside
+        return bool(self.damaged)
 
     def tracker(self):
         return None if self.tracked_step() is None else str(self.tracked)
@@ -95,10 +146,27 @@ class Disk:
         self.run = run
 
     def snapshot_steps(self):
-        return []
+        self._read()
+        return sorted({place[0] for place in self.stored}, reverse=True)
+
+    def stored_snapshots(self):
+        found = []
+        for step in self.snapshot_steps():
+            first = min(place[:2] for place in self.stored if place[0] == step)
+            found += holdings([part for place, part in self.stored.items() if place[:2] == first])
+        return found
+
+    def set_snapshot_aside(self, step):
+        self._write()
+        self.snapshots_aside += [self.stored.pop(p) for p in list(self.stored) if p[0] == step]
+
+    def remove_snapshots(self, through_step):
+        self._write()
+        for place in [place for place in self.stored if place[0] <= through_step]:
+            self._remove_stored(place)
 
     def steps_in_parts(self):
-        return []
+        return sorted(self.in_parts, reverse=True)
 
     def fenced_generation(self):
         self._read()
@@ -110,14 +178,21 @@ class Disk:
 
     def private_names(self):
         self._read()
-        return self.names
+        return self.private
 
     def write_token(self, token):
-        self.write_private(f"token-{token}", "")
+        self._write()
+        self.private = {n: text for n, text in self.private.items() if not n.startswith("token-")}
+        self.private[f"token-{token}"] = ""
+
+    def read_private(self, name):
+        if name not in self.private_names():
+            raise FileNotFoundError(name)
+        return self.private[name]
 
     def write_private(self, name, text):
         self._write()
-        self.names.add(name)
+        self.private[name] = text
 
 
 class DiskThread:
@@ -130,6 +205,9 @@ class DiskThread:
         self._jobs.append((job, future := Future()))
         self.run()
         return future
+
+    def flush(self, seconds):
+        self.run()
 
     def run(self):
         while self._jobs and self._disk.trouble != "blocked":

@@ -1,34 +1,50 @@
 """A node's snapshots, as its workers and its neighbour leave them."""
 
-from failslow.protocol.snapshots import Holding
+from typing import NamedTuple
+
+from failslow.protocol.snapshots import Holding, Origin, SnapshotId
+from tests.simulator.lineage import State
+
+
+class Part(NamedTuple):
+    """What the two ranks of one node have written."""
+
+    snapshot: SnapshotId
+    node: int
+    state: State
+    origin: Origin
+    is_copy: bool = False
 
 
 class Memory:
     def __init__(self):
         self.own, self.copies = {}, {}
-        """By snapshot: whose part it is, by node rank."""
+        """Parts, by snapshot."""
         self.handed_over = None
 
     def outline(self):
         return (*self.own, None, *self.copies, self.handed_over)
 
-    def holdings(self, nnodes):
-        def ranks(node):
-            return () if node is None else (2 * node, 2 * node + 1)
+    def parts(self):
+        return [*self.own.values(), *self.copies.values()]
 
-        return tuple(
-            Holding(
-                snapshot=snapshot,
-                world_size=2 * nnodes,
-                storable=True,
-                ranks=ranks(self.own.get(snapshot)),
-                copies=ranks(self.copies.get(snapshot)),
-            )
-            for snapshot in self.own | self.copies
+
+def holdings(parts):
+    def ranks(snapshot, is_copy):
+        chosen = (p for p in parts if (p.snapshot, p.is_copy) == (snapshot, is_copy))
+        return tuple(2 * part.node + rank for part in chosen for rank in (0, 1))
+
+    return tuple(
+        Holding(
+            snapshot=snapshot,
+            world_size=2 * origin.nnodes,
+            origin=origin,
+            storable=True,
+            ranks=ranks(snapshot, False),
+            copies=ranks(snapshot, True),
         )
-
-    def nodes_in(self, snapshot):
-        return {self.own.get(snapshot), self.copies.get(snapshot)} - {None}
+        for snapshot, origin in {part.snapshot: part.origin for part in parts}.items()
+    )
 
 
 def make_room(places, kept):
@@ -37,6 +53,9 @@ def make_room(places, kept):
         del places[min(places.keys() - {kept})]
 
 
-def complete(memories, nnodes):
-    snapshots = {snapshot for memory in memories for snapshot in memory.own | memory.copies}
-    return {s for s in snapshots if len({n for m in memories for n in m.nodes_in(s)}) == nnodes}
+def complete(parts):
+    """One part of each snapshot that these make up."""
+    nodes = {}
+    for part in parts:
+        nodes.setdefault((part.snapshot, part.state), {})[part.node] = part
+    return [held[0] for held in nodes.values() if 0 in held and len(held) == held[0].origin.nnodes]

@@ -1,23 +1,13 @@
-"""Scripted agents and workers. They keep the protocol, and take their time over it."""
+"""Scripted workers, which load, train, save and hand their state over."""
 
-import collections
 from dataclasses import dataclass, replace
+from typing import Any
 
 from failslow.protocol import events
-from failslow.protocol.orders import Order, Stop
-from failslow.protocol.reports import (
-    Diagnosis,
-    Diverged,
-    Failure,
-    MoveFailed,
-    NodeStatus,
-    Notice,
-    StepSummary,
-    Stopped,
-    Workers,
-)
-from failslow.protocol.snapshots import SnapshotId, Stored
-from tests.simulator.memory import Memory, complete, make_room
+from failslow.protocol.orders import Stop
+from failslow.protocol.reports import Diverged, Failure, MoveFailed, Notice, StepSummary, Stopped
+from failslow.protocol.snapshots import Origin, SnapshotId
+from tests.simulator.memory import Part, complete, make_room
 
 SAVE_INTERVAL = 4
 # The chance that a node gets on with its part of a stop in one tick.
@@ -28,7 +18,7 @@ PROMPTNESS = 0.7
 class Group:
     """One generation's workers on one node."""
 
-    agent: "Agent"
+    agent: Any
     run: "Run"
     alive: bool = True
     stuck: bool = False
@@ -42,129 +32,16 @@ class Group:
         self.stuck = True
 
 
-class Agent:
-    def __init__(self, world, name, node):
-        self.world, self.name, self.node = world, name, node
-        self.order, self.group = Order(), None
-        self.memory = Memory()
-        self.signal = self.cut_until = self._waited = 0
-        self.gone = False
-        self._orders, self._outbox = collections.deque(), collections.deque()
-        self._said = (None, None)
-
-    @property
-    def stop(self):
-        return Stop.SAVE if self.signal else self.order.stop
-
-    def send(self, report):
-        self._outbox.append((self.world.now + self.world.delay(), report))
-
-    def arrivals(self):
-        """What reaches the controller now, in the order that it was sent."""
-        now = self.world.now
-        while self._outbox and self._outbox[0][0] <= now and self.cut_until <= now:
-            yield self._outbox.popleft()[1]
-
-    def hear(self, order):
-        if order is not (self._orders[-1][1] if self._orders else self.order):
-            self._orders.append((self.world.now + self.world.delay(), order))
-
-    def tick(self):
-        now = self.world.now
-        while self._orders and self._orders[0][0] <= now and self.cut_until <= now:
-            self.order = self._orders.popleft()[1]
-        leaving = self._obey(self.order)
-        self.send(self._status(leaving))
-        if leaving:
-            if self.order.store and self.name in self.order.members:
-                self.world.stored[self.order.store.snapshot] |= self.memory.nodes_in(
-                    self.order.store.snapshot
-                )
-            self.vanish()
-
-    def vanish(self):
-        self.gone, self.memory = True, Memory()
-        if self.group:
-            self.group.alive = False
-
-    def _obey(self, order):
-        """True if it must leave."""
-        member, group = self.name in order.members, self.group
-        if self.name in order.dismissed or (order.intent == "exit" and (member or self.node == 0)):
-            return True
-        # One that came too late to be heard waits for a node 0 that has gone.
-        self._waited += order.intent == "exit"
-        if self._waited > self.world.job.settings.join_timeout:
-            return True
-        latest = group.run.generation if group else 0
-        if group:
-            if order.intent == "clear" or order.launch.generation != latest or not member:
-                group.alive = False
-            group.diagnosed |= order.intent == "diagnose"
-        if order.intent == "run" and order.launch.generation > latest and member:
-            run = self.world.run_of(order.launch)
-            self.group = run.groups[order.members.index(self.name)] = Group(self, run)
-        return False
-
-    def _status(self, leaving):
-        group, order = self.group, self.order
-        outline = (order.serial, self.signal, leaving, *self.memory.outline())
-        if group:
-            run = group.run
-            outline += (
-                *vars(group).values(),
-                run.activity,
-                run.phase,
-                bool(run.info),
-                run.move_failed,
-            )
-        if outline != self._said[0]:
-            status = NodeStatus(
-                agent=self.name,
-                node=self.node,
-                host=self.name,
-                address="",
-                master_seen_as="",
-                order_seen=order.serial,
-                warm=True,
-                free_port=1,
-                shares_checkpoints=True,
-                shm_room=1 << 40,
-                memory_room=1 << 40,
-                snapshots=self.memory.holdings(self.world.job.nnodes),
-                stored=order.store and Stored(order=order.store_id),
-                signal=self.signal,
-                leaving=leaving,
-                workers=self._workers(group) if group else Workers(),
-            )
-            self._said = (outline, status)
-        return self._said[1]
-
-    def _workers(self, group):
-        run, handed = group.run, self.memory.handed_over
-        return Workers(
-            generation=run.generation,
-            alive=group.alive,
-            trainer_info=run.info,
-            phase=run.phase,
-            activity=run.activity,
-            stopped=group.stopped,
-            secured=group.stopped,
-            handed_over=handed.step if handed and handed.generation == run.generation else None,
-            moved=run.moved,
-            move_failed=run.move_failed,
-            diverged=group.diverged,
-            failures=group.failures,
-            diagnosis=Diagnosis(frozen=(), positions=()) if group.diagnosed else None,
-        )
-
-
 class Run:
     """One generation's workers on all nodes, which move together or not at all."""
 
     def __init__(self, world, launch):
         self.world, self.launch, self.generation = world, launch, launch.generation
-        self.groups = {}
+        self.groups, self.state = {}, None
+        self._nnodes, self._disk, self._ckpt_step = world.job.nnodes, world.disk, world.ckpt_step
+        self._saved_step = launch.saved_step
+        self.spoils = 0
+        """The next step leaves corrupt weights, which overflow in this one."""
         self.step, self.activity, self.phase, self.info = launch.resume.step, 0, "startup", None
         self.doubted = False
         """A node was cut off, so the controller may rightly take these workers for lost."""
@@ -180,7 +57,7 @@ class Run:
     @property
     def healthy(self):
         groups = self.groups.values()
-        complete = len(groups) == self.world.job.nnodes
+        complete = len(groups) == self._nnodes
         return complete and all(group.alive and not group.stuck for group in groups)
 
     @property
@@ -211,32 +88,60 @@ class Run:
         self._vote = Stop.NO if deaf else max(agent.stop for agent in agents)
 
     def _load(self):
-        world, resume = self.world, self.launch.resume
-        first, manifest = self.groups[0], world.disk.manifests.get(resume.step)
+        world, resume, first = self.world, self.launch.resume, self.groups[0]
+        state = world.intent.fresh()
         if resume.snapshot:
-            memories = [group.agent.memory for group in self.groups.values()]
-            if resume.snapshot not in complete(memories, world.job.nnodes) - world.rotten:
-                return first.fail("The state in memory is not whole", "state")
+            state = self._load_snapshot(resume.snapshot)
         elif resume.source == "disk":
-            if world.disk.trouble in ("unreadable", "blocked") or not manifest:
-                return first.fail("The checkpoint cannot be read", "storage")
-            if resume.step in world.disk.rotten:
-                return first.fail("It is not as it was saved", "state")
-        self.info = world.trainer_info(self.launch)
+            state = self._load_checkpoint(self._disk.step_to_load(resume.step, self._ckpt_step))
+        if not state:
+            return
+        if state.model != world.intent.model:
+            return first.fail("It is of another model", "input")
+        self.state, self.step = state, state.step
+        self.info = world.trainer_info(self.launch).model_copy(update={"step": state.step})
         self.launch = self.launch.model_copy(update={"plan": self.info.plan})
+
+    def _load_snapshot(self, snapshot):
+        first, disk = self.groups[0], self._disk
+        held = [part for group in self.groups.values() for part in group.agent.memory.parts()]
+        stored = [part for node, g in self.groups.items() for part in g.agent.disk.stored_on(node)]
+        in_memory = [part for part in complete(held) if part.snapshot == snapshot]
+        whole = in_memory or [part for part in complete(held + stored) if part.snapshot == snapshot]
+        if not whole or snapshot in self.world.rotten:
+            return first.fail("The snapshot is not whole", "state")
+        if not in_memory and disk.trouble in ("unreadable", "blocked"):
+            return None
+        if self.launch.inherited and self._ckpt_step not in (None, whole[0].origin.ckpt_step):
+            return first.fail("--ckpt-step differs", "input")
+        return whole[0].state
+
+    def _load_checkpoint(self, step):
+        first, disk = self.groups[0], self._disk
+        if disk.trouble in ("unreadable", "blocked") or step not in disk.manifests:
+            return first.fail("The checkpoint cannot be read", "storage")
+        if step in disk.rotten:
+            return first.fail("It is not as it was saved", "state")
+        return disk.states[step]
 
     def _train(self, agents):
         world, shares = self.world, ("shares", *agents[0].order.directives.micro_batches)
         if {self.launch.plan.layers, shares} & world.too_large:
             return self.groups[0].fail("out of memory", "memory")
-        if world.bad_steps:
-            world.bad_steps -= 1
+        if world.bad_steps or self.state.overflows_at == self.step + 1:
+            world.bad_steps = max(0, world.bad_steps - 1)
+            world.rules.bad_step(self)
             group = self.groups[len(agents) - 1]
             group.diverged = (Diverged(rank=0, step=self.step + 1, reason="NaN"),)
             group.stuck = True
             return
         self.step, self.phase = self.step + 1, "step"
-        world.stepped_in = self.generation
+        world.rules.step_made(self.state)
+        self.state = self.state._replace(
+            step=self.step,
+            choices=len(world.intent.went_back_to),
+            overflows_at=self.state.overflows_at or self.spoils,
+        )
         self._follow_step(agents)
         directives = agents[0].order.directives
         if all(agent.order.directives.serial == directives.serial for agent in agents):
@@ -251,7 +156,10 @@ class Run:
             self._save(world.any_split)
 
     def _save(self, any_split):
-        problem = self.world.disk.publish(self.generation, self.step, self.launch, any_split)
+        self.world.rules.put_away(self)
+        problem = self._disk.publish(self.launch, self.state, any_split, self._ckpt_step)
+        if not problem and self.launch.shared_checkpoints:
+            self._saved_step = self.step
         self._retry_save = bool(problem)
         failed = problem and events.CheckpointFailed(problem, step=self.step)
         self._tell(failed or events.CheckpointSaved("Saved", step=self.step, seconds=0))
@@ -266,7 +174,7 @@ class Run:
             self._deaf_until = self.world.now + 2
 
     def _follow_step(self, agents):
-        world, nnodes = self.world, self.world.job.nnodes
+        world, nnodes = self.world, self._nnodes
         for agent in agents if not self._proven else ():
             agent.memory.handed_over = None
             if not world.interval:
@@ -280,7 +188,8 @@ class Run:
                 copies = self.groups[(node + 1) % nnodes].agent.memory.copies
                 if self._latest not in copies and world.random.random() < PROMPTNESS:
                     make_room(copies, self._kept)
-                    copies[self._latest] = node
+                    part = self.groups[node].agent.memory.own[self._latest]
+                    copies[self._latest] = part._replace(is_copy=True)
             copied = all(self._latest in agent.memory.copies for agent in agents)
         if copied and self.step % world.interval == 0 and self.step < world.steps:
             self._kept, self._writing = self._latest, True
@@ -288,12 +197,20 @@ class Run:
     def _write(self, agents, handed_over):
         """True once every node has its part."""
         snapshot = self._latest = SnapshotId(self.generation, self.step)
+        self.world.rules.put_away(self)
+        origin = Origin(
+            run=self.launch.run,
+            checkpoint=self._saved_step,
+            ckpt_step=self._ckpt_step,
+            topology=self.launch.topology,
+            nnodes=self._nnodes,
+        )
         for node, group in self.groups.items():
             memory = group.agent.memory
             if snapshot not in memory.own:
                 make_room(memory.own, self._kept)
             if self.world.random.random() < PROMPTNESS:
-                memory.own[snapshot] = node
+                memory.own[snapshot] = Part(snapshot, node, self.state, origin)
                 memory.handed_over = snapshot if handed_over else None
         if handed_over:
             return all(agent.memory.handed_over == snapshot for agent in agents)

@@ -1,38 +1,22 @@
-"""One seeded schedule of faults, delays and requests, and what must hold throughout it."""
+"""One seeded schedule of faults, delays, requests and starts, around the real controller."""
 
-import collections
-import functools
+import itertools
 import random
 from pathlib import Path
 
-from failslow.config.job import resolve
 from failslow.control.checkpoint_folder import CheckpointFolder
 from failslow.control.controller import Controller
-from failslow.control.state import ControllerState
-from failslow.protocol.capabilities import expected_trainer
-from failslow.protocol.orders import Order
-from failslow.protocol.requests import Request
 from failslow.topology.split import Plan, even_split
 from tests.simulator.disk import Disk, DiskThread
-from tests.simulator.memory import complete
-from tests.simulator.nodes import Agent, Run
+from tests.simulator.faults import FAULTS, UNSHARED_FAULTS, Faults
+from tests.simulator.jobs import LAYERS, MICRO_BATCHES, STEPS
+from tests.simulator.lineage import Intent
+from tests.simulator.rules import Rules
+from tests.simulator.starts import CHANGES, Starts
+from tests.simulator.workers import Run
 
-LAYERS, MICRO_BATCHES, STEPS = 6, 8, 10
 # Enough for all restarts, each after the longest back-off.
-GRACE_SECONDS, PATIENCE_SECONDS = 20, 4000
-STOCK_SCRIPT = Path(__file__).parents[1] / "stock" / "pretrain_script.py"
-
-
-@functools.cache
-def job_of(nodes, stock, max_restarts):
-    """Each node is a stage, with two replicas."""
-    flags = {"nnodes": nodes, "node_rank": 0, "master_addr": "node0", "nproc_per_node": 2}
-    flags |= {"tp": 1, "pp": nodes, "mitigate": "off", "allow_requeue": True}
-    flags |= {"node_timeout": 5, "hang_timeout": 6, "phase_timeout": 8, "join_timeout": 60}
-    flags |= {"grace": GRACE_SECONDS, "max_restarts": max_restarts}
-    if not stock:
-        flags |= {"layers": LAYERS, "iter": STEPS}
-    return resolve(flags, {}, None, (str(STOCK_SCRIPT),) * stock, lambda _: 0)
+PATIENCE_SECONDS = 4000
 
 
 class Log:
@@ -53,111 +37,121 @@ class Log:
     amend = submit = step
 
 
-class World:
+class World(Faults, Starts):
     """`run` raises AssertionError if the controller breaks a rule. `story` then tells how."""
 
     steps = STEPS
 
-    def __init__(self, seed, faults=None, max_restarts=50, interval=0, live=False):
+    def __init__(
+        self, seed, faults=None, max_restarts=50, interval=0, live=False, changes=(), unshared=False
+    ):
         """`faults` gives the schedule as (second, name) pairs, in place of the seed's.
 
-        Only then do the interval between snapshots, and whether moves are live, count.
+        Only then do the interval between snapshots, whether moves are live, the operator's
+        `changes` before each later start, and whether each node has its own folder, count.
         """
         self.random = chance = random.Random(seed)
-        stock = chance.random() < 0.5
-        self.job, self.any_split = job_of(chance.choice([2, 2, 3]), stock, max_restarts), not stock
-        self.now, self.disk, self.story, self.events = 1.0, Disk(), [], []
-        self.too_large, self.bad_steps, self.stepped_in = set(), 0, 0
-        self.answers = {}
-        self.agents = [Agent(self, f"node{n}", n) for n in range(self.job.nnodes)]
+        self.stock, self.nnodes = chance.random() < 0.5, chance.choice([2, 2, 3])
+        self.any_split, self.ckpt_step, self._max_restarts = not self.stock, None, max_restarts
+        self.intent, self._fitting = Intent(), None
+        self.now, self.disk, self.story, self.events = 1.0, Disk(self.intent), [], []
+        self.too_large, self.rotten, self.bad_steps, self.bad_moves = set(), set(), 0, 0
+        self.agents, self.answers, self.exit_codes, self.rules = [], {}, [], Rules(self)
+        self.starts, self.start_due, self._names = 0, False, itertools.count()
         self._lateness = chance.choice([0, 0, 0.2, 0.5])
-        self._runs, self._requests, self._struck = {}, [], set()
-        self._signalled_at, self._heard = None, 0
-        self._excused, self._doubted_until = set(), 0
-        self.interval, self._live, self.bad_moves = interval, live, 0
-        self.rotten, self.stored = set(), collections.defaultdict(set)
-        if faults is None:
-            self.interval, self._live = chance.choice([0, 1, 3]), chance.random() < 0.7
-            names = chance.choices(list(FAULTS), FAULTS.values(), k=chance.randint(1, 7))
-            faults = [(chance.uniform(2, 26), name) for name in names]
-        self._agenda = [(second, getattr(self, name)) for second, name in faults]
-        if chance.random() < 0.3:
+        self._runs, self._requests, self._own_disks = {}, [], {}
+        self.interval, self._live, self._unshared = interval, live, unshared
+        self._scripted, self._changes = faults is not None, list(changes)
+        self._agenda = [(second, getattr(self, name)) for second, name in faults or ()]
+        if not self._scripted:
+            self._draw_schedule()
+        self._start()
+        if chance.random() < 0.3 and not self._unshared:
             self._arrive(None)
-        expected = expected_trainer(self.job)
-        state = ControllerState(
-            order=Order(serial=1, folder_token="token"),
-            plan=expected.plan,
-            expected=expected,
-            trainer_info=expected if expected.capabilities.known_ahead else None,
-        )
-        self._saved = (None, None)
-        self._start_controller(state)
+
+    def _draw_schedule(self):
+        chance = self.random
+        self.interval, self._live = chance.choice([0, 1, 3]), chance.random() < 0.7
+        self._unshared = bool(self.interval) and chance.random() < 0.05
+        self._plan_faults(chance.randint(1, 7))
+        if not self._unshared and chance.random() < 0.3:
+            self._changes = chance.choices(list(CHANGES), CHANGES.values(), k=chance.randint(1, 3))
+            # Workers that are dead when the job ends leave a snapshot to be stored.
+            second = chance.uniform(8, 26)
+            self.at(second, self.kill_worker)
+            self.at(second, chance.choice([self.preempt, self.stop]))
+
+    def _plan_faults(self, count):
+        faults = UNSHARED_FAULTS if self._unshared else FAULTS
+        for name in self.random.choices(list(faults), faults.values(), k=count):
+            self.at(self.now + self.random.uniform(1, 25), getattr(self, name))
+
+    @property
+    def state(self):
+        return self.controller.state
+
+    @property
+    def order(self):
+        return self.controller.state.order
+
+    @property
+    def controller_runs(self):
+        return self.controller_listens and not self.controller.has_ended
+
+    def runs(self):
+        return self._runs.values()
+
+    def disks(self):
+        return [self.disk, *self._own_disks.values()]
 
     def run(self):
-        while not (self.controller.has_ended and all(agent.gone for agent in self.agents)):
-            assert self.now < PATIENCE_SECONDS, "the job does not end"
-            self._tick()
-        unanswered = [name for name, answers in self.answers.items() if not answers]
-        assert not unanswered, f"no answer to {unanswered}"
-        order = self.controller.state.order
-        if self._struck.isdisjoint(_MAY_END_IT):
-            assert (order.exit_code, self.disk.newest_good()) == (0, STEPS), order.exit_reason
-        return self
+        while True:
+            while self.controller_listens or self.start_due or not all(a.gone for a in self.agents):
+                assert self.now < PATIENCE_SECONDS * self.starts, "the job does not end"
+                self._tick()
+            self.exit_codes.append(self.order.exit_code)
+            self.rules.start_ended(fits=not self._fitting)
+            if not self._start_again():
+                return self
 
     def _tick(self):
         self.now += 1
         due = [entry for entry in self._agenda if entry[0] <= self.now]
         self._agenda = [entry for entry in self._agenda if entry[0] > self.now]
         for _, action in due:
-            self._struck.add(name := getattr(action, "__name__", ""))
+            self.rules.struck.add(name := getattr(action, "__name__", ""))
             self.note(f"* {name}")
             action()
+        if self.controller_listens:
+            self._turn_controller()
+        for agent in self.agents if self.controller_listens else ():
+            agent.hear(self.order)
+        self.rules.agents_act(lambda: [agent.tick() for agent in self.agents if not agent.gone])
+        for run in (*self._stray_runs, *self._runs.values()):
+            run.tick()
+        if self.controller_listens and self.controller.has_ended:
+            late = self.now - self.state.entered_at > self.job.settings.node_timeout
+            if late or self.controller.membership.everyone_left(self.now):
+                self._folder.close(self.state.run_state(self.job.nnodes))
+                self._stop_listening()
+
+    def _turn_controller(self):
         self._thread.run()
         reports = [report for agent in self.agents for report in agent.arrivals()]
         requests, self._requests = self._requests, []
         self.answers |= {request.id: [] for request in requests}
         was_over = self.controller.has_ended
         self.controller.turn(self.now, reports, requests)
-        state = self.controller.state
-        self._heard = self._heard if was_over else state.step
+        self.rules.controller_turned(was_over)
         if any(action == self.crash_controller for _, action in self._agenda):
-            if (marks := state.marks()) != self._saved[0]:
-                self._saved = (marks, state.model_dump_json())
+            if (marks := self.state.marks()) != self._saved[0]:
+                self._saved = (marks, self.state.model_dump_json())
 
-        if state.divergence and self.controller.has_ended:
-            # Its weights gave the bad step.
-            self._excused.add((state.generation, state.divergence.step - 1))
-        newest = self._newest_good_step()
-        for agent in self.agents:
-            if not agent.gone:
-                agent.hear(state.order)
-                agent.tick()
-        in_time = self._signalled_at is None or self.now < self._signalled_at + GRACE_SECONDS
-        assert self._newest_good_step() >= newest or not in_time, f"step {newest} was given up"
-        for run in self._runs.values():
-            run.tick()
-
-    def _newest_good_step(self, with_disk=True):
-        """Of the disk, of memory that no later step has outdated, and of workers that are well."""
-        state, nnodes = self.controller.state, self.job.nnodes
-        stored = [each for each, nodes in self.stored.items() if len(nodes) == nnodes]
-        steps = [self.disk.newest_good() * with_disk, *(each.step for each in stored)]
-        members = [a.memory for a in self.agents if a.name in state.order.members]
-        for each in complete(members, nnodes) - self.rotten - self._excused:
-            if self.controller.has_ended and each.step <= state.saved_step in self.disk.rotten:
-                continue  # Nobody has read the checkpoint that makes it needless.
-            # Two starts that fail are reason enough to try an older state.
-            if each.generation >= self._doubted_until and state.failed_starts.count(each) < 2:
-                steps.append(each.step)
-        if (store := state.order.store) and store.snapshot not in self.rotten:
-            # The nodes exit one by one.
-            held = self.stored[store.snapshot].union(*(m.nodes_in(store.snapshot) for m in members))
-            steps.append(store.snapshot.step * (len(held) == nnodes))
-        for run in self._runs.values():
-            if run.healthy and run.generation == state.generation and state.stepped:
-                # The controller cannot protect a step that it has yet to hear of.
-                steps.append(0 if run.doubted else min(run.step, self._heard))
-        return max(steps)
+    def _start_controller(self, state):
+        log, self._thread = Log(self), DiskThread(self.disk)
+        self._folder = CheckpointFolder(state, log, self.disk, self._thread)
+        host = self._host.name
+        self.controller = Controller(self.job, state, host, log, self._folder, self, self.now)
 
     # What the controller and the nodes call.
 
@@ -175,12 +169,13 @@ class World:
     def delay(self):
         return self.random.randint(1, 2) if self.random.random() < self._lateness else 0
 
-    def run_of(self, launch):
+    def run_of(self, order):
+        """None for the order of a supervisor that has gone since."""
+        if order.folder_token != self.order.folder_token:
+            return None
+        launch = order.launch
         if launch.generation not in self._runs:
-            # A snapshot need not wait for a disk in trouble, whose checkpoint stays.
-            waits = not (launch.resume.snapshot and self.controller.state.storage_problem)
-            newest = self._newest_good_step(with_disk=waits)
-            assert launch.resume.step >= newest, f"{launch.resume} is older than step {newest}"
+            self.rules.launched(launch)
             # Only these can still hold anything.
             kept = {launch.resume.generation, launch.generation - 1}
             self._runs = {g: run for g, run in self._runs.items() if g in kept}
@@ -198,151 +193,3 @@ class World:
             update={"moves_live": self._live}
         )
         return expected.model_copy(update=changes)
-
-    def _start_controller(self, state):
-        log, self._thread = Log(self), DiskThread(self.disk)
-        folder = CheckpointFolder(state, log, self.disk, self._thread)
-        self.controller = Controller(self.job, state, "node0", log, folder, self, self.now)
-
-    # Faults and requests.
-
-    def at(self, second, action):
-        self._agenda.append((second, action))
-
-    def _later(self, most_seconds, action):
-        self.at(self.now + self.random.uniform(1, most_seconds), action)
-
-    def _some_agent(self, besides_node_0=False):
-        members = self.controller.state.order.members
-        agents = [a for a in self.agents[besides_node_0:] if not a.gone and a.name in members]
-        return self.random.choice(agents) if agents else None
-
-    def _some_group(self):
-        agent = self._some_agent()
-        return agent.group if agent and agent.group and agent.group.alive else None
-
-    def _arrive(self, node):
-        if self.controller_runs():
-            self.agents.append(Agent(self, f"late{len(self.agents)}", node))
-
-    def controller_runs(self):
-        return not (hasattr(self, "controller") and self.controller.has_ended)
-
-    def kill_worker(self):
-        if group := self._some_group():
-            group.fail("killed by SIGKILL", "signal")
-
-    def hang_worker(self):
-        if group := self._some_group():
-            group.stuck = True
-
-    def lose_node(self):
-        if agent := self._some_agent(besides_node_0=True):
-            agent.vanish()
-            self._later(20, functools.partial(self._arrive, agent.node))
-
-    def cut_node(self):
-        if agent := self._some_agent(besides_node_0=True):
-            seconds = self.random.choice([1, 2, 4, 12])
-            agent.cut_until = max(agent.cut_until, self.now) + seconds
-            self._agenda += [(self.now + second, self._doubt) for second in range(seconds + 4)]
-            self._doubt()
-
-    def _doubt(self):
-        for run in self._runs.values():
-            run.doubted = True
-        self._doubted_until = self.controller.state.generation + 1
-
-    def crash_controller(self):
-        if self._saved[1] and self.controller_runs():
-            self._start_controller(ControllerState.model_validate_json(self._saved[1]))
-
-    def trouble_disk(self):
-        self.disk.trouble = self.random.choice(["read-only", "unreadable", "blocked"])
-        self.note(f"  the disk is {self.disk.trouble}")
-        self._later(14, self.mend_disk)
-
-    def mend_disk(self):
-        self.disk.trouble = ""
-
-    def delete_folder(self):
-        self.disk.delete()
-        # Nothing can protect a stop's checkpoint from being deleted once it has been written.
-        if any(run.has_saved_and_stopped for run in self._runs.values()):
-            self._doubt()
-
-    def rot_checkpoint(self):
-        # The last one is what the end of the job is judged by.
-        if len(self.disk.manifests) > 1 and max(self.disk.manifests) < STEPS:
-            self.disk.rotten.add(max(self.disk.manifests))
-
-    def rot_snapshot(self):
-        if agent := self._some_agent():
-            self.rotten.update(sorted(agent.memory.own)[-1:])
-
-    def bad_move(self):
-        self.bad_moves += 1
-
-    def bad_step(self):
-        self.bad_steps += 1
-
-    def preempt(self):
-        if agent := self._some_agent():
-            agent.signal, self._signalled_at = 15, self._signalled_at or self.now
-
-    def _ask(self, action, **fields):
-        name = f"{action}-{len(self.answers) + len(self._requests)}"
-        self._requests.append(Request(id=name, action=action, **fields))
-
-    def _some_split(self):
-        cuts = sorted(self.random.sample(range(1, LAYERS), self.job.nnodes - 1))
-        return tuple(b - a for a, b in zip([0, *cuts], [*cuts, LAYERS], strict=True))
-
-    def repartition(self):
-        self._ask("repartition", change=Plan(self._some_split()))
-
-    def repartition_on_disk(self):
-        self._ask("repartition", change=Plan(self._some_split()), disk=True)
-
-    def repartition_too_far(self):
-        split = (1,) * (self.job.nnodes - 1) + (LAYERS - self.job.nnodes + 1,)
-        self.too_large.add(split)
-        self._ask("repartition", change=Plan(split))
-
-    def rebalance(self):
-        first = self.random.randint(1, MICRO_BATCHES - 1)
-        self._ask("rebalance", change=Plan(micro_batches=(first, MICRO_BATCHES - first)))
-
-    def rebalance_too_far(self):
-        self.too_large.add(("shares", 1, MICRO_BATCHES - 1))
-        self._ask("rebalance", change=Plan(micro_batches=(1, MICRO_BATCHES - 1)))
-
-    def drain(self):
-        self._ask("replace", nodes=(self.random.randrange(self.job.nnodes),))
-
-    def stop(self):
-        self._ask("stop")
-
-
-FAULTS = collections.Counter(
-    kill_worker=5,
-    hang_worker=2,
-    lose_node=2,
-    cut_node=2,
-    crash_controller=4,
-    trouble_disk=4,
-    delete_folder=1,
-    rot_checkpoint=1,
-    rot_snapshot=1,
-    bad_move=1,
-    bad_step=1,
-    preempt=1,
-    repartition=6,
-    repartition_on_disk=2,
-    repartition_too_far=1,
-    rebalance=2,
-    drain=1,
-    stop=2,
-)
-# After any other, the job must finish its training.
-_MAY_END_IT = {"preempt", "stop", "drain", "delete_folder", "bad_step", "repartition_too_far"}

@@ -1,0 +1,224 @@
+"""Scripted agents. They keep the real agent's protocol, and take their time over it."""
+
+import collections
+from typing import NamedTuple
+
+from failslow.protocol.orders import Order, Stop
+from failslow.protocol.reports import Diagnosis, NodeStatus, Workers
+from failslow.protocol.snapshots import Stored
+from tests.simulator.memory import Memory, holdings
+from tests.simulator.workers import Group
+
+_VERDICT_SECONDS = 5
+
+
+class Departure(NamedTuple):
+    deadline: float
+    stores: bool
+    """If the controller gives no verdict, the snapshots go to the checkpoint folder."""
+
+
+class Agent:
+    def __init__(self, world, name, node, disk):
+        self.world, self.name, self.node, self.disk = world, name, node, disk
+        self.order = self._heard = Order()
+        """That which it follows, and the latest, which may be another job's."""
+        self.group = self.run = self.last_node = self.departure = None
+        self.memory, self.found = Memory(), disk.stored_on(node)
+        self.started_for = world.intent.run
+        self.signal = self.cut_until = 0
+        self.gone = self._shares = False
+        self._settings, self._heard_at = world.job.settings, world.now
+        self._orders, self._outbox = collections.deque(), collections.deque()
+        self._said = (None, None)
+        self._stored = self._storing = self._holds_until = None
+
+    @property
+    def stop(self):
+        return Stop.SAVE if self.departure or self.signal else self.order.stop
+
+    @property
+    def place(self):
+        members = self.order.members
+        return members.index(self.name) if self.name in members else None
+
+    @property
+    def may_act(self):
+        """Its next tick may end workers, or the agent itself."""
+        silent = self.world.now - self._heard_at > self._settings.join_timeout
+        return bool(self._orders or self.departure or silent)
+
+    def send(self, report):
+        self._outbox.append((self.world.now + self.world.delay(), report))
+
+    def arrivals(self):
+        """What reaches the controller now, in the order that it was sent."""
+        now = self.world.now
+        while self._outbox and self._outbox[0][0] <= now and self.cut_until <= now:
+            report = self._outbox.popleft()[1]
+            if isinstance(report, NodeStatus) or not self._is_foreign(self.world.order):
+                yield report
+
+    def hear(self, order):
+        if self.cut_until <= self.world.now:
+            self._heard_at = self.world.now
+        if order is not (self._orders[-1][1] if self._orders else self._heard):
+            self._orders.append((self.world.now + self.world.delay(), order))
+
+    def lose_touch(self):
+        """Redis has gone, with all that was on its way."""
+        self._outbox.clear()
+        if self.cut_until > self.world.now:
+            self._orders.clear()
+
+    def tick(self):
+        if self._holds_until is not None:
+            return self._store_and_leave()
+        now, settings = self.world.now, self._settings
+        while self._orders and self._orders[0][0] <= now and self.cut_until <= now:
+            self._heard = self._orders.popleft()[1]
+            if not self._is_foreign(self._heard):
+                self.order = self._heard
+                self._obey(self.order)
+            elif self.name in self._heard.dismissed:
+                self._depart(settings.grace * self._working, stores=True)
+        self._shares |= f"token-{self.order.folder_token}" in self.disk.private
+        if self.signal:
+            self._depart(settings.grace + _VERDICT_SECONDS, stores=True)
+        if now - self._heard_at > settings.join_timeout:
+            self._depart(settings.grace * self._working, stores=True)
+        if self._storing and self.disk.trouble != "blocked":
+            number, wanted, node = self._storing
+            problem = self._store(wanted, node)
+            self._stored, self._storing = Stored(order=number, problem=problem), None
+        leaving = self._may_leave(now)
+        if leaving and self.group:
+            self.group.alive = False
+        if self.world.controller_listens:
+            self.send(self._status(leaving))
+        if leaving:
+            signalled = self.signal or self.order.stop_signal
+            self._holds_until = now + (settings.grace if signalled else settings.join_timeout)
+            self._store_and_leave()
+
+    def vanish(self):
+        self.gone, self.memory, self.found = True, Memory(), []
+        if self.group:
+            self.group.alive = False
+
+    @property
+    def _working(self):
+        return bool(self.group and self.group.alive)
+
+    def _is_foreign(self, order):
+        return bool(self.run and order.run.id != self.run.id)
+
+    def _depart(self, seconds, stores=False):
+        deadline = self.world.now + seconds
+        if not self.departure or deadline < self.departure.deadline:
+            self.departure = Departure(deadline, stores)
+
+    def _may_leave(self, now):
+        if not self.departure:
+            return False
+        out_of_touch = now - self._heard_at > self._settings.node_timeout
+        out_of_touch |= self._heard is not self.order
+        return now >= self.departure.deadline or (out_of_touch and not self._working)
+
+    def _obey(self, order):
+        node, group = self.place, self.group
+        self.last_node = self.last_node if node is None else node
+        if order.launch and self.name not in order.dismissed:
+            self.run = order.run
+        if order.store and order.intent != "exit" and node is not None:
+            if not self._stored or self._stored.order != order.store_id:
+                self._stored, self._storing = None, (order.store_id, order.store, node)
+        if self.name in order.dismissed:
+            self._depart(0, stores=order.dismissed[self.name][0] == 2)
+        elif order.intent == "exit" and (node is not None or self.node == 0):
+            self._depart(0)
+        elif order.stop_signal and node is not None:
+            self._depart(self._settings.grace + _VERDICT_SECONDS, stores=True)
+        latest = group.run.generation if group else 0
+        if group:
+            current = order.launch and order.launch.generation == latest
+            if order.intent in ("clear", "exit") or not current or node is None:
+                group.alive = False
+            group.diagnosed |= order.intent == "diagnose"
+        if order.intent == "run" and order.launch.generation > latest and node is not None:
+            if run := self.world.run_of(order):
+                self.group = run.groups[node] = Group(self, run)
+
+    def _store(self, wanted, node):
+        parts = self.memory.parts()
+        if wanted:
+            parts = [part for part in parts if part.snapshot == wanted.snapshot]
+            parts = [part for part in parts if not part.is_copy or 2 * part.node in wanted.copies]
+        return self.disk.store(parts, node)
+
+    def _store_and_leave(self):
+        order, stopped = self.order, self.group and self.group.stopped
+        saved = stopped and stopped.state == "disk"
+        unordered = order.intent != "exit" and self.departure.stores and not saved
+        ordered = order.intent == "exit" and order.store and self.place is not None
+        if self.last_node is not None and (ordered or unordered):
+            if self._store(order.store if ordered else None, self.last_node):
+                if self.world.now < self._holds_until:
+                    return
+                self.world.rules.could_not_store(self)
+        self.vanish()
+        self.world.agent_left(self)
+
+    def _status(self, leaving):
+        group, order = self.group, self.order
+        outline = (order.serial, self.signal, leaving, self._shares, self._stored)
+        outline += self.memory.outline()
+        if group:
+            run = group.run
+            outline += (
+                *vars(group).values(),
+                run.activity,
+                run.phase,
+                bool(run.info),
+                run.move_failed,
+            )
+        if outline != self._said[0]:
+            status = NodeStatus(
+                agent=self.name,
+                node=self.node,
+                host=self.name,
+                address="",
+                master_seen_as="",
+                run=self.run,
+                order_seen=order.serial,
+                warm=True,
+                free_port=1,
+                shares_checkpoints=self._shares,
+                shm_room=1 << 40,
+                memory_room=1 << 40,
+                snapshots=holdings(self.found + self.memory.parts()),
+                stored=self._stored,
+                signal=self.signal,
+                leaving=leaving,
+                workers=self._workers(group) if group else Workers(),
+            )
+            self._said = (outline, status)
+        return self._said[1]
+
+    def _workers(self, group):
+        run, handed = group.run, self.memory.handed_over
+        return Workers(
+            generation=run.generation,
+            alive=group.alive,
+            trainer_info=run.info,
+            phase=run.phase,
+            activity=run.activity,
+            stopped=group.stopped,
+            secured=group.stopped,
+            handed_over=handed.step if handed and handed.generation == run.generation else None,
+            moved=run.moved,
+            move_failed=run.move_failed,
+            diverged=group.diverged,
+            failures=group.failures,
+            diagnosis=Diagnosis(frozen=(), positions=()) if group.diagnosed else None,
+        )

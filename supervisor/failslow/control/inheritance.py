@@ -51,7 +51,7 @@ def judge(
     """`held` is what the nodes report. `saved_step` is that of the checkpoint to start from."""
     held = [*found.stored, *held]
     held.sort(key=lambda each: each.snapshot, reverse=True)
-    unusable = set()
+    unusable: set[SnapshotId] = set()
     for index, each in enumerate(held):
         if why := _operators_choice(found, run, each, held):
             # The older ones lead up to it. Newer ones were taken after the choice was obeyed.

@@ -141,8 +141,9 @@ class Lifecycle:
     def stop_declined(self, problem: str) -> None:
         """The workers could put their state nowhere, and so train on."""
         state, ending = self._state, self._state.ending
-        stopping = state.job_state in (JobState.STARTING, JobState.STOPPING)
-        if state.order.stop == Stop.NO or not stopping:
+        # Workers that were told to stop as they started may have made a step first.
+        working = state.job_state in (JobState.STARTING, JobState.RUNNING, JobState.STOPPING)
+        if state.order.stop == Stop.NO or not working:
             return
         if not (ending and ending.problem):
             self._event_log.write(events.StopDeclined(problem, step=state.step))

@@ -201,3 +201,17 @@ def test_it_finds_corrupt_weights_that_end_a_job_with_a_sound_checkpoint(monkeyp
     monkeypatch.setattr(recovery, "_checkpoint_to_replay", lambda *_: None)
     with pytest.raises(AssertionError, match="step 4 was not tried"):
         schedule()
+
+
+def test_a_stop_that_reaches_starting_workers_after_their_first_step_is_refused_on_a_full_disk():
+    world = World(STOCK, ((2, "fill_disk"),))
+    world.delay = lambda: 0
+
+    def watch():
+        if any(each.info for each in world.runs()):
+            return world.stop()
+        world.at(world.now + 1, watch)
+
+    world.at(0, watch)
+    ((refusal,),) = world.run().answers.values()
+    assert refusal == "read-only" and world.exit_codes == [0]

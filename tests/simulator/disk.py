@@ -74,7 +74,8 @@ class Disk:
 
     def store(self, parts, node):
         """Returns why it failed."""
-        if parts and self.trouble:
+        there = self.stored_on(node) if self.trouble == "read-only" else ()
+        if self.trouble and any(part not in there for part in parts):
             return self.trouble
         for part in parts:
             if self.run in (None, part.origin.run):

@@ -66,6 +66,7 @@ class Faults:
 
     def delete_folder(self):
         self.disk.delete()
+        self.rules.folder_deleted()
         # Nothing can protect a stop's checkpoint from being deleted once it has been written.
         if any(run.has_saved_and_stopped for run in self._runs.values()):
             self.rules.doubt()

@@ -7,6 +7,8 @@ from tests.simulator.memory import complete
 _MAY_END_A_START = {"preempt", "stop", "drain", "bad_step", "spoil_weights"}
 # These may also leave a folder from which no later start can go on.
 _MAY_END_THE_RUN = {"delete_folder", "repartition_too_far"}
+# The controller looks at the folder only now and then.
+_NOTICE_SECONDS = 3
 
 
 class Rules:
@@ -25,7 +27,7 @@ class Rules:
         self.struck &= _MAY_END_THE_RUN | {"bad_step", "spoil_weights"}
         if world.signalled_at:
             self.struck.add("preempt")
-        self._stored_before = dict(world.disk.stored)
+        self._stored_before, self._deleted_at = dict(world.disk.stored), 0
         self._last_bad_run, self._heard, self._unstored = None, 0, False
 
     # Excuses.
@@ -35,6 +37,18 @@ class Rules:
         for run in self._world.runs():
             run.doubted = True
         self._doubted_until = max(self._doubted_until, self._world.state.generation + 1)
+
+    def folder_deleted(self):
+        self._deleted_at = self._world.now
+        if not self._world.controller_listens:
+            # To node 0's successor it is a new job's folder, and the other nodes are foreign.
+            self.doubt()
+
+    def _trusts_a_lost_checkpoint(self):
+        """The job ended before anybody could see that its newest checkpoint is rotten or gone."""
+        world, state = self._world, self._world.state
+        just_deleted = self._deleted_at and state.entered_at <= self._deleted_at + _NOTICE_SECONDS
+        return not world.controller_runs and (state.saved_step in world.disk.rotten or just_deleted)
 
     def could_not_store(self, agent):
         """The disk was in trouble for as long as an agent can wait."""
@@ -125,9 +139,8 @@ class Rules:
         suspects = self._suspect_checkpoints if launching else ()
         steps = [self._newest_checkpoint(suspects) * with_checkpoints]
         for step in self._good_snapshots(parts + stored):
-            unread = state.saved_step in world.disk.rotten and not world.controller_runs
-            # Nobody has read the checkpoint that makes it needless.
-            steps.append(0 if unread and step <= state.saved_step else step)
+            needless = step <= state.saved_step and self._trusts_a_lost_checkpoint()
+            steps.append(0 if needless else step)
         for run in world.runs():
             if run.healthy and run.generation == state.generation and state.stepped:
                 if world.controller_listens and not (run.doubted or run.state.overflows_at):

@@ -61,6 +61,8 @@ class Starts:
             return
         self._host.vanish()
         self._stop_listening()
+        if self.disk.run is None:
+            self.rules.folder_deleted()
         # Whoever waits for an answer sees the connection close.
         self.answers = {name: said for name, said in self.answers.items() if said}
         if self._unshared:

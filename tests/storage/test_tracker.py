@@ -35,11 +35,11 @@ def test_the_tracker_follows_saves_and_the_operator_and_nothing_passed_over_is_l
     chance, store = random.Random(seed), CheckpointStore(tmp_path)
     store.hand_fence_to(1)
     save(store, 1, step := 1)
-    passed_over = set()
+    passed_over, lagging = set(), None
     for generation in range(2, 20):
         store.hand_fence_to(generation)
-        # After a crash the tracker lags, and to type its number again changes nothing.
-        older = [each for each in store.steps() if step > each != int(store.tracker())]
+        # After a crash the tracker lags, and to type its number again cannot be seen.
+        older = [each for each in store.steps() if step > each != lagging]
         if older and chance.random() < 0.3:
             step = chance.choice(older)
             left = (store.path(each) / MANIFEST for each in store.steps() if each > step)
@@ -51,6 +51,7 @@ def test_the_tracker_follows_saves_and_the_operator_and_nothing_passed_over_is_l
             saver = CrashesBeforeTracking(tmp_path) if chance.random() < 0.3 else store
             with contextlib.suppress(Crash):
                 save(saver, generation, step)
+            lagging = int(store.tracker())
         assert store.tracked_step() == step and step in store.steps()
         assert passed_over <= {path.read_text() for path in tmp_path.glob(f"iter_*/{MANIFEST}")}
     save(store, generation, step + 1)

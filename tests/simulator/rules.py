@@ -140,6 +140,9 @@ class Rules:
         steps = [self._newest_checkpoint(suspects) * with_checkpoints]
         for step in self._good_snapshots(parts + stored):
             needless = step <= state.saved_step and self._trusts_a_lost_checkpoint()
+            # Only one is stored, and only loading it would show that it is rotten.
+            if (store := state.order.store) and store.snapshot in world.rotten:
+                needless = needless or (step <= store.snapshot.step and not world.controller_runs)
             steps.append(0 if needless else step)
         for run in world.runs():
             if run.healthy and run.generation == state.generation and state.stepped:

@@ -113,3 +113,15 @@ def test_a_stop_during_a_recovery_is_refused_while_the_disk_is_full(small_disk, 
     first.process.wait()
     assert snapshots.stored_steps(disk / "saved")
     reference.check(PP2, first.losses())
+
+
+def test_a_folder_that_was_emptied_gets_no_snapshot_that_a_start_would_find(node, tmp_path):
+    shared = ("--ckpt-dir", tmp_path / "shared")
+    first, waiting = node(0, *shared), node(1, *shared)
+    first.wait_running(step=8)
+    first.kill()
+    shutil.rmtree(tmp_path / "shared")
+    waiting.process.terminate()
+    waiting.process.wait()
+    assert not snapshots.stored_steps(tmp_path / "shared")
+    assert list(tmp_path.glob("shared/snapshot_*.run-*/node1/*.json"))

@@ -154,3 +154,17 @@ def keep_start_time(memory_folder: Path) -> None:
             mark.touch(exist_ok=False)
             os.utime(mark, (training._TRAIN_START_TIME,) * 2)
         training._TRAIN_START_TIME = min(training._TRAIN_START_TIME, mark.stat().st_mtime)
+
+
+@contextlib.contextmanager
+def unbroken_log(again: bool) -> Iterator[None]:
+    """Enter the loop in this. It logs its first step apart, and counts it in the next line too."""
+    log: Any = getattr(training, "training_log", None)
+
+    def as_any_other(*args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("is_first_iteration", None)
+        return log(*args, **kwargs)
+
+    patched = mock.patch.object(training, "training_log", as_any_other)
+    with patched if again and log else contextlib.nullcontext():
+        yield

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 from typing import Any
 
 import torch.distributed as dist
@@ -149,9 +150,9 @@ class Run:
             timer.start()
             self._stop()
             timer.stop()
-        while True:
+        for entries in itertools.count():
             self._layers.come_back()
-            with contextlib.suppress(_LeaveLoop):
+            with contextlib.suppress(_LeaveLoop), repairs.unbroken_log(again=entries > 0):
                 return self._enter_loop(call)
             # The loop starts it on entry, and counts the steps of its log line from there.
             timer = global_vars.get_timers()("interval-time", log_level=0)

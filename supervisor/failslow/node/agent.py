@@ -369,4 +369,5 @@ class Agent:
                 deadline = min(deadline, time.monotonic() + settings.grace)
             return time.monotonic() < deadline
 
+        self._store.was_shared = self._sharing.shared
         self._store.insist(order.store if ordered else None, self._last_node, wait)

@@ -45,6 +45,8 @@ class SnapshotStore:
     def __init__(self, checkpoints: Path, memory: Path, wake: Callable[[], None]) -> None:
         self._checkpoints, self._memory, self._wake = checkpoints, memory, wake
         self._thread = Background("storing")
+        self.was_shared = False
+        """The node has seen node 0's folder, and so the file that names the run."""
         self._ordered: tuple[int, Future[None]] | None = None
 
     @property
@@ -82,6 +84,8 @@ class SnapshotStore:
         if not parts:
             return
         first = next(iter(parts.values()))
-        foreign = CheckpointStore(self._checkpoints).run_id() not in (None, first.origin.run)
+        named = CheckpointStore(self._checkpoints).run_id()
+        # With node 0 gone, a folder that has been emptied is meant for a new run.
+        foreign = named != first.origin.run and bool(named or (self.was_shared and not wanted))
         folder = snapshots.store(parts, self._checkpoints, node, foreign)
         log.info(f"This node's share of the snapshot of step {first.snapshot.step} is in {folder}")

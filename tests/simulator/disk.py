@@ -130,6 +130,9 @@ class Disk:
     def tracker(self):
         return None if self.tracked_step() is None else str(self.tracked)
 
+    def step_of_state_tracker(self):
+        return None
+
     def tracked_step(self):
         self._read()
         return self.tracked

@@ -55,9 +55,17 @@ def test_another_run_to_begin_from_is_refused(start):
     assert "fresh weights there and --load base" in refused(start, "--load", "base", "--finetune")
 
 
+@on_both
+def test_a_lowered_tracker_goes_back_behind_it(start):
+    go_back(start, "tracker")
+
+
 @on_checkout
-@pytest.mark.parametrize("how", ["tracker", "--ckpt-step"])
-def test_the_operator_goes_back_behind_it(start, how):
+def test_a_new_ckpt_step_goes_back_behind_it(start):
+    go_back(start, "--ckpt-step")
+
+
+def go_back(start, how):
     saved, step = give_up(start, "--save-interval", 20, after=44)
     if how == "tracker":
         (saved / TRACKER).write_text("20\n")

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from failslow.storage.checkpoints import TRACKER, CheckpointStore
+from failslow.storage.checkpoints import CheckpointStore
 from tests.harness import NO_SNAPSHOTS
 from tests.release.pinned import pinned, unpack
 from tests.stock.jobs import (
@@ -37,7 +37,7 @@ def check_alone(start, release, features, flags=(), moved="3,1", ranks=2):
     job.stop()
     assert len(job.events("generation_started")) == 2 and not job.events("checkpoint_tied")
 
-    (job.folder / "saved" / TRACKER).write_text(str(step))
+    CheckpointStore(job.folder / "saved").track(step)
     ending = ("--load", "saved", "--save", "elsewhere", "--exit-interval", step + 3)
     alone = run_alone(job, (*script, *ending), ranks, release)
     for each in (step + 1, step + 3):

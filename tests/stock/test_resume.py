@@ -71,3 +71,15 @@ def test_a_run_never_starts_over_unasked(tmp_path, checkpoints, tracker):
 @pytest.mark.parametrize("tracker", [None, "release"])
 def test_a_new_run_follows_the_scripts_own_flags(tmp_path, tracker):
     assert chosen(tmp_path, {}, tracker) == Resume()
+
+
+@pytest.mark.parametrize("lowered", [TRACKER, "latest_train_state.pt"])
+def test_either_of_megatrons_two_trackers_rolls_a_run_back_and_the_other_follows(tmp_path, lowered):
+    store = CheckpointStore(tmp_path)
+    for step in (1, 2):
+        fill(store, step, "ours")
+        (store.path(step) / "train_state.pt").write_text(str(step))
+    store.track(2)
+    (tmp_path / lowered).write_text("1")
+    assert chosen(tmp_path, {}, None) == Resume(source="disk", step=1)
+    assert [path.read_text() for path in tmp_path.glob("latest_*")] == ["1", "1"]

@@ -1,5 +1,6 @@
 """The script's own split of the layers, at which its checkpoints must load without failslow."""
 
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -99,6 +100,9 @@ def _manifest(folder: str | None, step: int | None) -> Manifest | None:
         return None
     store = CheckpointStore(Path(folder))
     tracker = patiently(store.tracker) or ""
+    loader = sys.modules.get("megatron.training.checkpointing")
+    if step is None and hasattr(loader, "get_checkpoint_train_state_filename"):
+        step = patiently(store.step_of_state_tracker)
     if step is None and not tracker.isdecimal():
         return None
     return patiently(lambda: store.read_manifest(int(tracker) if step is None else step))

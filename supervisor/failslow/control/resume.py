@@ -56,7 +56,8 @@ def choose(
             store.track(step)
         except OSError:
             # The bundled trainer is told its step, but Megatron would load another.
-            if is_megatron and tracker != str(step):
+            agree = tracker == str(step) and store.step_of_state_tracker() in (None, step)
+            if is_megatron and not agree:
                 raise
         return Resume(source="disk", step=step)
     if parts:

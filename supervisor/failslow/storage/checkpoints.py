@@ -25,6 +25,8 @@ from failslow.topology.split import Plan
 FORMAT = 1
 MANIFEST = "failslow.json"
 TRACKER = "latest_checkpointed_iteration.txt"
+# Megatron 0.21 believes a copy of the newest checkpoint's train state before the tracker.
+_TRAIN_STATE, _STATE_TRACKER = "train_state.pt", "latest_train_state.pt"
 RUN_ID = "failslow_run_id.txt"
 """Not hidden, so that it is copied and deleted with the checkpoints."""
 _NAME = re.compile(r"iter_(\d{7,})")
@@ -63,12 +65,17 @@ def checksum(path: Path) -> FileSum:
     return FileSum(size=size, crc32=crc)
 
 
+def _read(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+
+
 def _read_word(path: Path) -> str | None:
     """An operator may have typed it."""
-    try:
-        return path.read_text(encoding="utf-8-sig", errors="replace").strip()
-    except FileNotFoundError:
-        return None
+    data = _read(path)
+    return None if data is None else data.decode("utf-8-sig", errors="replace").strip()
 
 
 class CheckpointStore:
@@ -133,8 +140,15 @@ class CheckpointStore:
             return None
         # A crash may have come between the publishing of a checkpoint and its tracking. If the
         # tracker has changed since, that was the operator.
-        untracked = {int(mark[1]) for mark in self._untracked() if int(mark[2]) == int(tracker)}
-        return max([int(tracker), *(untracked & set(self.steps()))])
+        tracked = min(int(tracker), self.step_of_state_tracker() or int(tracker))
+        untracked = {int(mark[1]) for mark in self._untracked() if int(mark[2]) == tracked}
+        return max([tracked, *(untracked & set(self.steps()))])
+
+    def step_of_state_tracker(self) -> int | None:
+        """The checkpoint of which Megatron's second tracker is a copy, if there is one."""
+        if not (copy := _read(self.folder / _STATE_TRACKER)):
+            return None
+        return next((s for s in self.steps() if _read(self.path(s) / _TRAIN_STATE) == copy), None)
 
     def _untracked(self) -> list[re.Match[str]]:
         return list(filter(None, map(_UNTRACKED.fullmatch, self.private_names())))
@@ -289,6 +303,10 @@ class CheckpointStore:
             (self.private / f"untracked-{step}-after-{tracker}").touch()
 
     def track(self, step: int) -> None:
+        if train_state := _read(self.path(step) / _TRAIN_STATE):
+            write_atomically(self.folder / _STATE_TRACKER, train_state)
+        else:
+            (self.folder / _STATE_TRACKER).unlink(missing_ok=True)
         write_atomically(self.folder / TRACKER, str(step))
         for mark in self._untracked():
             (self.private / mark[0]).unlink(missing_ok=True)

@@ -4,7 +4,6 @@ Snapshots, memory restarts and live moves differ only in when this is done, and 
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
@@ -23,7 +22,6 @@ from megatron_patches.distributed.collectives import (
     on_any_rank,
     total,
 )
-from megatron_patches.emulation.idle_time import IdleTime
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.state.buffer import Buffer
 from megatron_patches.state.checksum import MODULUS
@@ -31,7 +29,8 @@ from megatron_patches.state.gathering import fill
 from megatron_patches.state.lineage import Lineage, as_definition, differences
 from megatron_patches.state.shards import Shard, ShardSet
 from megatron_patches.state.snapshot_header import Header, Record, Sums
-from megatron_patches.state.transports.memory_folder import MemoryFolder, Pace
+from megatron_patches.state.snapshot_writer import SnapshotWriter
+from megatron_patches.state.transports.memory_folder import MemoryFolder
 
 # For the table, the alignment and the record.
 _SPARE_BYTES, _SPARE_BYTES_A_SHARD = 1 << 17, 320
@@ -57,12 +56,6 @@ def refusal(assignment: Assignment, snapshot: SnapshotId, why: str) -> UserError
     return UserError(files.unfit(assignment.job.ckpt_dir, snapshot.step, why))
 
 
-def _for_the_copy(shard: Shard) -> Shard:
-    """Its thread gets tensor objects of its own, as the trainer changes those of weights."""
-    tensor = shard.tensor.detach()
-    return shard._replace(tensor=tensor.clone() if shard.early else tensor)
-
-
 class Snapshots:
     """One rank's. Its slow work is done in order, in a thread and on a stream of its own."""
 
@@ -74,8 +67,7 @@ class Snapshots:
         places = files.places(folder, assignment.place_on_node(self._rank))
         self._buffers = {path: Buffer(path, self._gpu) for path in places}
         self._thread = Background("snapshots")
-        self._stream = None if self._gpu is None else torch.cuda.Stream()
-        self._paced: Pace = iter if self._stream else IdleTime().during
+        self._writer = SnapshotWriter(self._gpu)
         self.kept = assignment.launch.resume.snapshot
         """It is complete on all nodes, and no other is overwritten."""
         self.latest = self.kept
@@ -119,11 +111,11 @@ class Snapshots:
         details = {"layers": layers, "previous": self.kept, "handed_over": handed_over}
         part = self._part(self.latest).model_copy(update=details)
         record = self._own("record", Record(progress, state.scalars(), {}).pack())
-        shards = list(map(_for_the_copy, state.shards()))
-        facts = [len(record.tensor), state.has_optimizer_state()]
-        if self._stream:
-            self._stream.wait_stream(torch.cuda.current_stream())
-        return self._thread.submit(functools.partial(self._write, part, [record, *shards], facts))
+        facts = Header(0, 0, len(record.tensor), state.has_optimizer_state())
+        header = self._own("header", torch.tensor(facts, device="cpu"))
+        shards, elsewhere = [record, *state.shards()], self._is_on_another_node()
+        write = self._writer.prepare(shards, header, elsewhere, self.to_copy)
+        return self._thread.submit(lambda: write(MemoryFolder(part, self._spare())))
 
     def mark_outdated(self) -> None:
         """The workers have made a step since they handed the latest over."""
@@ -198,24 +190,6 @@ class Snapshots:
         except StateError as error:
             why = f"it is damaged, or of another model. {error}"
             raise refusal(self._assignment, snapshot, why) from error
-
-    def _write(self, part: Part, shards: list[Shard], facts: list[int]) -> None:
-        with self._side_stream():
-            facts = [*Sums.of(shards, self._paced), *facts]
-            header = self._own("header", torch.tensor(facts, device="cpu"))
-            elsewhere = self._is_on_another_node()
-            unique = [header, *(shard for shard in shards if not elsewhere(shard))]
-            ordered = ShardSet([*unique, *filter(elsewhere, shards)])
-            to_copy = len(unique) if self.to_copy else 0
-            MemoryFolder(part, self._spare()).offer(ordered, to_copy, self._paced)
-
-    @contextlib.contextmanager
-    def _side_stream(self) -> Iterator[None]:
-        if not self._stream:
-            yield
-            return
-        with torch.cuda.device(self._gpu), torch.cuda.stream(self._stream):
-            yield
 
     def _is_on_another_node(self) -> Callable[[Shard], bool]:
         assignment = self._assignment

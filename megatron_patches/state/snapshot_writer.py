@@ -1,0 +1,69 @@
+"""Copy a rank's shards off its device into its node's memory, beside the trainer's passes."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from megatron_patches.emulation.idle_time import IdleTime
+from megatron_patches.state.shards import Shard, ShardSet
+from megatron_patches.state.snapshot_header import Sums
+from megatron_patches.state.transports.memory_folder import MemoryFolder, Pace
+
+Write = Callable[[MemoryFolder], None]
+"""For the snapshots' thread. The passes may run until it returns, but no update."""
+
+
+class SnapshotWriter:
+    """Make it in the trainer's thread."""
+
+    def __init__(self, gpu: int | None) -> None:
+        self._gpu = gpu
+        self._stream = None if gpu is None else torch.cuda.Stream()
+        self._paced: Pace = iter if self._stream else IdleTime().during
+
+    def prepare(
+        self,
+        shards: Sequence[Shard],
+        header: Shard,
+        elsewhere: Callable[[Shard], bool],
+        to_copy: bool,
+    ) -> Write:
+        """Call in the trainer's thread, between two steps.
+
+        The sums go into the first numbers of `header`. With `to_copy`, another node is to get
+        the shards that are not `elsewhere` already.
+        """
+        shards = list(map(_for_the_copy, shards))
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        return functools.partial(self._write, shards, header, elsewhere, to_copy)
+
+    def _write(
+        self,
+        shards: Sequence[Shard],
+        header: Shard,
+        elsewhere: Callable[[Shard], bool],
+        to_copy: bool,
+        folder: MemoryFolder,
+    ) -> None:
+        with self._side_stream():
+            header.tensor[:2] = torch.tensor(Sums.of(shards, self._paced), device="cpu")
+            unique = [header, *(shard for shard in shards if not elsewhere(shard))]
+            ordered = ShardSet([*unique, *filter(elsewhere, shards)])
+            folder.offer(ordered, len(unique) if to_copy else 0, self._paced)
+
+    @contextlib.contextmanager
+    def _side_stream(self) -> Iterator[None]:
+        if not self._stream:
+            yield
+            return
+        with torch.cuda.device(self._gpu), torch.cuda.stream(self._stream):
+            yield
+
+
+def _for_the_copy(shard: Shard) -> Shard:
+    """Its thread gets tensor objects of its own, as the trainer changes those of weights."""
+    tensor = shard.tensor.detach()
+    return shard._replace(tensor=tensor.clone() if shard.early else tensor)

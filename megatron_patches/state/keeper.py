@@ -16,7 +16,6 @@ from failslow.protocol.worker_messages import PhaseChange, SnapshotTaken
 from megatron_patches.distributed.collectives import gather_json, on_any_rank, total
 from megatron_patches.distributed.topology import megatron_topology
 from megatron_patches.emulation import heap
-from megatron_patches.patching.functions import surround
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.lineage import SHAPES, Lineage, as_definition
@@ -70,10 +69,6 @@ class StateKeeper:
         if SHAPES not in self._lineage.definition:
             self._lineage.definition[SHAPES] = str(total(state.shapes()))
 
-    def guard_updates(self, optimizer: Any) -> None:
-        """Call once for each optimizer, after whatever times its step."""
-        surround(optimizer, "step", self._schedule.before_update, None)
-
     def resume(self, new_schedule: bool = False) -> Progress:
         """Fill the state from the latest snapshot. With `new_schedule`, the command's stays."""
         assert self._snapshots.latest
@@ -91,6 +86,10 @@ class StateKeeper:
             self._scalars = None
         if not self._unproven:
             self._schedule.before_step(step, lambda: self._take(progress(), step))
+
+    def after_passes(self) -> None:
+        """Waits for a snapshot's copy. Not from the optimizer's step, which a graph may replay."""
+        self._schedule.before_update()
 
     def after_step(self) -> None:
         """Call before the session hears of it."""

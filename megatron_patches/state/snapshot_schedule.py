@@ -4,7 +4,6 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
-from typing import Any
 
 from failslow.protocol import events
 from failslow.protocol.worker_messages import SnapshotTaken
@@ -73,7 +72,7 @@ class SnapshotSchedule:
     def note_taken(self, step: int) -> None:
         self._taken_at, self._next_vote = step, step + (self._interval or MIN_INTERVAL)
 
-    def before_update(self, *_: Any) -> None:
+    def before_update(self) -> None:
         if self._copying:
             began, (copying, self._copying) = time.monotonic(), (self._copying, None)
             if error := copying.exception():

@@ -121,7 +121,6 @@ class Run:
         self._guard = DivergenceGuard(session, [model], self._optimizer)
         instrument(session.stopwatch, session.drills, [model], self._optimizer)
         self._keeper.follow(state, layers)
-        self._keeper.guard_updates(self._optimizer)
 
     def _move(self) -> None:
         self._restore(self._keeper.finish_move(self._build, self._layers))
@@ -204,6 +203,7 @@ class Run:
         self._optimizer.zero_grad()
         shares = self._session.micro_batches
         totals = run_batch(settings, self._model, self._train_set, self._consumed_samples, shares)
+        self._keeper.after_passes()
         updated, gradient_norm, _ = self._optimizer.step()
         if updated:
             self._schedule.step(settings.global_batch_size)

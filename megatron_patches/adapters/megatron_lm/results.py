@@ -23,9 +23,13 @@ class Results:
         self.rejected = False
         """Megatron has refused the coming step's result, and saves the state from before it."""
 
-    def run_step(self, call: Call, schedule: Callable[..., Any]) -> Any:
-        """Megatron's `train_step`, with `schedule` for its forward and backward passes."""
-        call.arguments["forward_backward_func"] = functools.partial(self._run_schedule, schedule)
+    def run_step(self, call: Call, schedule: Callable[..., Any], then: Callable[[], None]) -> Any:
+        """Megatron's `train_step`, with `schedule` for its forward and backward passes.
+
+        `then` is called between those and the update.
+        """
+        passes = functools.partial(self._run_schedule, schedule, then)
+        call.arguments["forward_backward_func"] = passes
         try:
             _, _, _, should_exit, *_ = result = call.proceed()
         except RuntimeError as error:
@@ -52,6 +56,9 @@ class Results:
             local = bool(getattr(get_rerun_state_machine(), "rerun_requested", False))
             self._session.diverged(step, reason, local)
 
-    def _run_schedule(self, schedule: Callable[..., Any], **arguments: Any) -> Any:
+    def _run_schedule(
+        self, schedule: Callable[..., Any], then: Callable[[], None], **arguments: Any
+    ) -> Any:
         self._own_losses = schedule(**arguments)
+        then()
         return self._own_losses

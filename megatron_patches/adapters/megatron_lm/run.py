@@ -169,8 +169,6 @@ class Run:
             call.arguments["config"].deallocate_pipeline_outputs = False
         if model.optimizer is not None:
             instrument(session.stopwatch, session.drills, model.chunks, model.optimizer)
-        if self._keeper:
-            self._keeper.guard_updates(model.optimizer)
         try:
             return call.proceed()
         except SystemExit as ending:
@@ -193,7 +191,9 @@ class Run:
             self._step = arguments["iteration"]
             self._keeper.before_step(self._step, self._progress)
         schedule = self._balance.schedule(arguments["forward_backward_func"])
-        step, result = arguments["iteration"] + 1, self._results.run_step(call, schedule)
+        after_passes = self._keeper.after_passes if self._keeper else lambda: None
+        step = arguments["iteration"] + 1
+        result = self._results.run_step(call, schedule, after_passes)
         losses, skipped, _, should_exit, _, gradient_norm, *_ = result
         if should_exit:
             return result

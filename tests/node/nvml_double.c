@@ -1,10 +1,12 @@
 /* Two GPUs, the second of them hot and throttled, on a driver too old for "event reasons".
    DOUBLE_GPUS changes their number, DOUBLE_LOST_GPU takes one off the bus, and DOUBLE_INIT_ERROR
-   is what starting NVML returns. */
+   is what starting NVML returns. DOUBLE_CAPABILITY is their architecture. Reading a clock waits for
+   as long as a file `locked` exists, and makes a file `waiting`. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { SUCCESS = 0, INVALID_ARGUMENT = 2, NOT_FOUND = 6, GPU_IS_LOST = 15 };
 
@@ -53,7 +55,15 @@ int nvmlDeviceGetPciInfo_v3(uintptr_t device, struct pci_info *info) {
   return SUCCESS;
 }
 
+int nvmlDeviceGetCudaComputeCapability(uintptr_t device, int *major, int *minor) {
+  *major = setting("DOUBLE_CAPABILITY", 9);
+  *minor = 0;
+  return device ? SUCCESS : INVALID_ARGUMENT;
+}
+
 int nvmlDeviceGetClockInfo(uintptr_t device, int type, unsigned *megahertz) {
+  if (!access("locked", F_OK)) fclose(fopen("waiting", "w"));
+  while (!access("locked", F_OK)) usleep(1000);
   *megahertz = device == 2 ? 600 : 1980;
   return type == 1 ? SUCCESS : INVALID_ARGUMENT;
 }

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import re
+import threading
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +15,8 @@ import pynvml as nvml
 from failslow.errors import UserError
 
 _PERIOD_SECONDS = 2.0
+# Older readings would pass a stuck driver off as a steady GPU.
+_STALE_SECONDS = 60.0
 _DRIVER_DEVICE = Path("/dev/nvidiactl")
 # How people and Slurm say "no more GPUs".
 _END_OF_LIST = re.compile(r"|-\d+|NoDevFiles")
@@ -78,6 +81,8 @@ def _unusable(what: str, error: Exception) -> UserError:
 
 
 class Sensors:
+    """Only making one waits for NVML, which waits for the driver's locks, maybe for ever."""
+
     def __init__(self, gpus: list[Any]) -> None:
         self._gpus = gpus
         self.uuids: tuple[str, ...] = ()
@@ -87,19 +92,39 @@ class Sensors:
         self.addresses = tuple(map(_address, gpus))
         self._read_at = 0.0
         self._host: dict[str, float] = {}
-        self._by_gpu: list[dict[str, float]] = []
         psutil.cpu_percent()
+        self._read_gpus()
+        if gpus:
+            threading.Thread(target=self._keep_reading, name="sensors", daemon=True).start()
 
     def read(self, local_rank: int) -> dict[str, float]:
-        """By column of RANK_ROW. More ranks than GPUs take them in turn."""
+        """The last values, by column of RANK_ROW. More ranks than GPUs take them in turn."""
         if time.monotonic() - self._read_at > _PERIOD_SECONDS:
             self._read_at = time.monotonic()
             self._host = {
                 "host_cpu_percent": psutil.cpu_percent(),
                 "host_memory_percent": psutil.virtual_memory().percent,
             }
-            self._by_gpu = [_read_gpu(handle) for handle in self._gpus]
-        return self._host | (self._by_gpu[local_rank % len(self._gpus)] if self._gpus else {})
+        read_at, by_gpu = self._latest
+        fresh = by_gpu and time.monotonic() - read_at < _STALE_SECONDS
+        return self._host | (by_gpu[local_rank % len(by_gpu)] if fresh else {})
+
+    def _keep_reading(self) -> None:
+        while True:
+            time.sleep(_PERIOD_SECONDS)
+            self._read_gpus()
+
+    def _read_gpus(self) -> None:
+        by_gpu = [_read_gpu(handle) for handle in self._gpus]
+        self._latest = time.monotonic(), by_gpu
+
+
+def oldest_architecture(environ: Mapping[str, str]) -> int | None:
+    """The least major compute capability of the visible GPUs, if NVML tells."""
+    with contextlib.suppress(nvml.NVMLError, UserError):
+        found = map(nvml.nvmlDeviceGetCudaComputeCapability, visible_gpus(environ))
+        return min((major for major, _ in found), default=None)
+    return None
 
 
 def _address(handle: Any) -> tuple[int | None, str | None]:

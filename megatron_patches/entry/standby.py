@@ -29,6 +29,8 @@ from megatron_patches.entry.script import Script
 # In place of a socket: this process is a worker already.
 _NO_AGENT = "-"
 _CUDA_ERROR_NOT_INITIALIZED = 3
+# Makes torch.cuda.is_available() ask NVML, which leaves the process safe to fork.
+_ASK_NVML = "PYTORCH_NVML_BASED_CUDA_CHECK"
 
 
 def cuda_driver_initialised() -> bool:
@@ -68,8 +70,7 @@ class _Standby:
         linux.die_with_parent(self._agent)
         # A trainer sets its own handlers later.
         signals.outlive(signals.WORKER_STOP_SIGNALS)
-        # Makes torch.cuda.is_available() ask NVML, which leaves the process safe to fork.
-        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+        os.environ.setdefault(_ASK_NVML, "1")
         try:
             with _explaining_triton():
                 self._train()
@@ -112,6 +113,8 @@ class _Standby:
                 print(f"failslow: cannot start a worker: {error}", flush=True)
                 os._exit(1)
         self._is_worker = True
+        if _ASK_NVML not in self._environment:
+            os.environ.pop(_ASK_NVML, None)
         linux.set_process_name(f"failslow-rank{os.environ['RANK']}")
         if self._script:
             self._watch.release_output()
@@ -150,7 +153,8 @@ class _Standby:
 
     def _start_over(self, variables: dict[str, str]) -> NoReturn:
         os.chdir(self._folder)
-        words = [sys.executable, "-P", "-m", __spec__.name, _NO_AGENT, self._device, *self._command]
+        python = [sys.executable, "-u", "-P", "-m", __spec__.name]
+        words = [*python, _NO_AGENT, self._device, *self._command]
         os.execve(sys.executable, words, self._environment | variables)
 
     def _fail(self, error: Exception) -> NoReturn:

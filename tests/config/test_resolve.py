@@ -160,7 +160,7 @@ def test_a_dry_run_shows_the_ranks_and_starts_nothing(tmp_path, monkeypatch):
     )
     assert shown["layers"] == [8, 8, 7, 7]
     assert [rank["RANK"] for rank in shown["ranks"]] == list("01234567")
-    assert shown["environment"]["CUDA_DEVICE_MAX_CONNECTIONS"] == "1"
+    assert shown["environment"]["OMP_NUM_THREADS"] == "1"
     assert not list(tmp_path.iterdir())
 
 

@@ -24,6 +24,24 @@ from failslow.node.telemetry.sensors import Sensors, visible_gpus
 gpus = visible_gpus(os.environ)
 print(json.dumps([Sensors(gpus).read(index) for index in range(4)]))
 """
+READ_UNDER_A_LOCK = """
+import os, pathlib, signal, time
+from failslow.node.telemetry import sensors
+signal.alarm(120)
+sensors._PERIOD_SECONDS = 0.001
+node, lock = sensors.Sensors(sensors.visible_gpus(os.environ)), pathlib.Path("locked")
+lock.touch()
+while not os.path.exists("waiting"):
+    node.read(0)
+print(node.read(1)["gpu_clock_mhz"])
+sensors._STALE_SECONDS = 0.01
+while "gpu_clock_mhz" in node.read(1):
+    time.sleep(0.001)
+print(*node.read(1))
+lock.unlink()
+while "gpu_clock_mhz" not in node.read(1):
+    time.sleep(0.001)
+"""
 ASK_DRIVER = """
 import ctypes
 from megatron_patches.entry.standby import cuda_driver_initialised as initialised
@@ -101,6 +119,20 @@ def test_each_local_rank_gets_its_own_gpus_readings(on_node, visible, clocks):
     assert [reading.get("gpu_throttle") == 0x40 for reading in readings] == [
         clock == 600 for clock in clocks
     ]
+
+
+def test_a_stuck_driver_holds_no_reading_up_and_its_last_values_grow_stale(on_node):
+    done = on_node(sys.executable, "-c", READ_UNDER_A_LOCK)
+    assert done.stdout.split() == ["600", "host_cpu_percent", "host_memory_percent"]
+    assert done.returncode == 0
+
+
+@pytest.mark.parametrize(("capability", "connections"), [(9, "1"), (10, None)])
+def test_one_connection_is_set_only_before_blackwell(on_node, tmp_path, capability, connections):
+    (tmp_path / "train.py").write_text("from megatron.training import pretrain")
+    command = (BIN / "failslow-run", "--tp", "2", "--pp", "1", "--dry-run", "--", "train.py")
+    shown = yaml.safe_load(on_node(*command, capability=capability).stdout)
+    assert shown["environment"].get("CUDA_DEVICE_MAX_CONNECTIONS") == connections
 
 
 def test_a_gpu_has_the_index_that_nvidia_smi_shows_and_its_bus_id(on_node):

@@ -1,7 +1,9 @@
 """The command lines and environment variables that workers start with."""
 
+import functools
 import os
 import re
+import socket
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,14 +16,23 @@ from failslow.config.cluster import is_loopback
 from failslow.config.job import Job
 from failslow.config.redaction import without_command_line
 from failslow.config.schedulers import MPI_VARIABLES
+from failslow.config.script import argument
 from failslow.config.settings import WEBHOOK_VARIABLE
-from failslow.node.network import interface_towards
+from failslow.node.network import interface_towards, route_to
+from failslow.node.telemetry.sensors import oldest_architecture
 from failslow.probe.library import probe_path
 from failslow.protocol.capabilities import expected_capabilities
 from failslow.protocol.orders import Launch
 
 _BOOTSTRAP_FOLDER = Path(megatron_patches.__file__).parent / "bootstrap"
-_FSDP_FLAGS = {"--use-torch-fsdp2", "--use-megatron-fsdp", "--use-custom-fsdp"}
+# With these Megatron wants more than one connection, and does not insist on one.
+_MORE_CONNECTIONS = {
+    "--use-torch-fsdp2",
+    "--use-megatron-fsdp",
+    "--use-custom-fsdp",
+    "--overlap-moe-expert-parallel-comm",
+}
+_BLACKWELL = 10
 # These describe the cluster to the supervisor, and would mislead a launcher below it.
 _NODE_VARIABLES = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", *MPI_VARIABLES)
 _SECRETS = (PASSWORD_VARIABLE, WEBHOOK_VARIABLE)
@@ -35,9 +46,13 @@ def base_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
         if name not in (*_NODE_VARIABLES, *_SECRETS) and not name.startswith("PET_")
     }
     env = without_command_line(env, job.settings.webhook)
-    env.setdefault("OMP_NUM_THREADS", "1")
-    env.setdefault("PYTHONUNBUFFERED", "1")
-    if expected_capabilities(job).hooked and _FSDP_FLAGS.isdisjoint(job.script):
+    # As torchrun does. On a CPU, Megatron's rank stands for one device with one thread.
+    if job.nproc_per_node > 1 or (expected_capabilities(job).hooked and job.device == "cpu"):
+        env.setdefault("OMP_NUM_THREADS", "1")
+    if job.settings.launcher == "accelerate":
+        # It starts a lone process without the -u that torchrun gives.
+        env.setdefault("PYTHONUNBUFFERED", "1")
+    if _needs_one_connection(job, env):
         env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")
     if job.settings.device == "cpu":
         env["CUDA_VISIBLE_DEVICES"] = ""
@@ -61,6 +76,15 @@ def base_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
     return env
 
 
+def _needs_one_connection(job: Job, env: Mapping[str, str]) -> bool:
+    """Whether Megatron's `validate_args` would refuse the job without. Others it may slow."""
+    if job.kind != "megatron" or not _MORE_CONNECTIONS.isdisjoint(job.script):
+        return False
+    if job.topology.tp == 1 and argument(job.script, "--context-parallel-size") in (None, "1"):
+        return False
+    return job.device == "cpu" or (oldest_architecture(env) or 0) < _BLACKWELL
+
+
 def listable(path: Path) -> str:
     """A name that LD_PRELOAD and PYTHONPATH, which have no quoting, take as one entry.
 
@@ -77,13 +101,21 @@ def is_preloaded(job: Job) -> bool:
     return expected_capabilities(job).hooked and job.settings.launcher == "direct"
 
 
-def generation_variables(launch: Launch, log_folder: Path) -> dict[str, str]:
+def generation_variables(job: Job, launch: Launch, log_folder: Path) -> dict[str, str]:
     """Defaults, which give way to the user's values."""
     variables = {"NCCLPROBE_LOG_PATH": str(log_folder / "ncclprobe.log")}
-    # Gloo would listen on whatever the host's name resolves to, which may be loopback.
-    if interface := interface_towards(launch.rendezvous_addr):
-        variables["GLOO_SOCKET_IFNAME"] = interface
+    # Gloo listens on whatever the host's name resolves to. On loopback, Megatron's groups could
+    # not form across nodes. On a CPU, Gloo carries the training, and goes the job's own way.
+    if job.device == "cpu" or (job.nnodes > 1 and not _own_name_is_reachable()):
+        if interface := interface_towards(launch.rendezvous_addr):
+            variables["GLOO_SOCKET_IFNAME"] = interface
     return variables
+
+
+@functools.cache
+def _own_name_is_reachable() -> bool:
+    own, named = route_to(socket.gethostname())
+    return bool(named) and own == named and not is_loopback(named)
 
 
 def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict[str, str]:
@@ -115,13 +147,22 @@ def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict
 
 def standby_command(job: Job, socket_descriptor: int | str) -> list[str]:
     module = "megatron_patches.entry.standby"
-    return [sys.executable, "-P", "-m", module, str(socket_descriptor), job.device, *job.script]
+    return [
+        sys.executable,
+        "-u",
+        "-P",
+        "-m",
+        module,
+        str(socket_descriptor),
+        job.device,
+        *job.script,
+    ]
 
 
 def script_command(job: Job, launch: Launch, node: int) -> list[str]:
     """One rank of a script, or the launcher that starts all of this node's."""
     if job.settings.launcher == "direct":
-        return [sys.executable, *job.script]
+        return [sys.executable, "-u", *job.script]
     address, port, size = launch.rendezvous_addr, launch.rendezvous_port, launch.topology.world_size
     if job.settings.launcher == "torchrun":
         launcher = [
@@ -143,7 +184,7 @@ def script_command(job: Job, launch: Launch, node: int) -> list[str]:
         # torchrun, which accelerate also uses, reads each argument as a string.Template.
         arguments = [argument.replace("$", "$$") for argument in arguments]
     # Without `--`, an argument that abbreviates two of the launcher's own options is an error.
-    return [sys.executable, *launcher, *job.script[:is_module], "--", name, *arguments]
+    return [sys.executable, "-u", *launcher, *job.script[:is_module], "--", name, *arguments]
 
 
 def _accelerate_shards(job: Job) -> bool:

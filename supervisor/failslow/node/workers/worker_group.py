@@ -289,7 +289,7 @@ class WorkerGroup:
         self._rings.mkdir(parents=True)
         path = self._folder / "assignment.json"
         path.write_text(self._assignment.model_dump_json())
-        defaults = environment.generation_variables(launch, self._assignment.log_folder)
+        defaults = environment.generation_variables(job, launch, self._assignment.log_folder)
         common = {name: value for name, value in defaults.items() if name not in site.env}
         common[ASSIGNMENT_VARIABLE] = str(path)
         if job.settings.probe:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 
 from megatron_patches.emulation.idle_time import IdleTime
+from megatron_patches.state.captures import outside_captures, watch_captures
 from megatron_patches.state.shards import Shard, ShardSet
 from megatron_patches.state.snapshot_header import Sums
 from megatron_patches.state.transports.memory_folder import MemoryFolder, Pace
@@ -22,6 +23,8 @@ class SnapshotWriter:
         self._gpu = gpu
         self._stream = None if gpu is None else torch.cuda.Stream()
         self._paced: Pace = iter if self._stream else IdleTime().during
+        if self._stream:
+            watch_captures()
 
     def prepare(
         self,
@@ -48,19 +51,28 @@ class SnapshotWriter:
         to_copy: bool,
         folder: MemoryFolder,
     ) -> None:
+        unique = [header, *(shard for shard in shards if not elsewhere(shard))]
+        ordered = ShardSet([*unique, *filter(elsewhere, shards)])
+        offer = folder.lay_out(ordered, len(unique) if to_copy else 0)
         with self._side_stream():
-            header.tensor[:2] = torch.tensor(Sums.of(shards, self._paced), device="cpu")
-            unique = [header, *(shard for shard in shards if not elsewhere(shard))]
-            ordered = ShardSet([*unique, *filter(elsewhere, shards)])
-            folder.offer(ordered, len(unique) if to_copy else 0, self._paced)
+            # The copy takes longest, so it does not wait for the sums.
+            offer.copy(self._paced)
+            sums = Sums.of(shards, self._paced)
+        header.tensor[: len(sums)] = torch.tensor(sums, device="cpu")
+        offer.copy_again(header.name)
+        offer.publish()
 
     @contextlib.contextmanager
     def _side_stream(self) -> Iterator[None]:
+        """Its work is over when this ends, also after an error: the update comes next."""
         if not self._stream:
             yield
             return
-        with torch.cuda.device(self._gpu), torch.cuda.stream(self._stream):
-            yield
+        with outside_captures(), torch.cuda.device(self._gpu), torch.cuda.stream(self._stream):
+            try:
+                yield
+            finally:
+                self._stream.synchronize()
 
 
 def _for_the_copy(shard: Shard) -> Shard:

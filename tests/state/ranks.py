@@ -16,18 +16,18 @@ from failslow.topology.split import Plan
 RANKS = 4
 
 
-def run_ranks(function, *arguments):
+def run_ranks(function, *arguments, count=RANKS):
     def run(rank, store):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
         patience = datetime.timedelta(seconds=120)
-        dist.init_process_group("gloo", f"file://{store}", patience, RANKS, rank)
+        dist.init_process_group("gloo", f"file://{store}", patience, count, rank)
         function(rank, *arguments)
         dist.barrier()
 
     with tempfile.TemporaryDirectory() as folder:
         fork = multiprocessing.get_context("fork")
-        ranks = [fork.Process(target=run, args=(r, f"{folder}/store")) for r in range(RANKS)]
+        ranks = [fork.Process(target=run, args=(r, f"{folder}/store")) for r in range(count)]
         try:
             for process in ranks:
                 process.start()
@@ -37,7 +37,7 @@ def run_ranks(function, *arguments):
             for process in filter(fork.Process.is_alive, ranks):
                 process.kill()
                 process.join()
-    assert [process.exitcode for process in ranks] == [0] * RANKS, "The ranks' stderr says why"
+    assert [process.exitcode for process in ranks] == [0] * count, "The ranks' stderr says why"
 
 
 def assignment(folder, rank, generation, placement=()):

@@ -5,7 +5,7 @@ import functools
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from pydantic import NonNegativeInt, TypeAdapter, ValidationError
@@ -13,7 +13,7 @@ from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 from failslow.protocol.snapshots import Part
 from failslow.storage import snapshots
 from megatron_patches.state.buffer import Buffer
-from megatron_patches.state.routing import Transfer
+from megatron_patches.state.routing import Span, Transfer
 from megatron_patches.state.shards import Shard, ShardSet
 from megatron_patches.state.transports.interface import CHUNK_BYTES, in_chunks
 
@@ -22,6 +22,27 @@ _ALIGNMENT = 64
 
 Pace = Callable[[Iterable[Any]], Iterator[Any]]
 """Gives out pieces of work, each when it is to be done."""
+
+
+class Offer(NamedTuple):
+    """Shards with their places in a file, which is not yet described."""
+
+    path: Path
+    part: Part
+    shards: ShardSet
+    places: list[tuple[Span, torch.Tensor]]
+
+    def copy(self, pace: Pace = iter) -> None:
+        """From a GPU, it only queues the copies on the current stream."""
+        for span, place in pace(self.places):
+            place.copy_(self.shards.read(span), non_blocking=True)
+
+    def copy_again(self, name: str) -> None:
+        self._replace(places=[each for each in self.places if each[0].name == name]).copy()
+
+    def publish(self) -> None:
+        """Call once the copies are over."""
+        snapshots.describe(self.path, self.part)
 
 
 class MemoryFolder:
@@ -37,26 +58,32 @@ class MemoryFolder:
         self._part, self._buffer, self._chunk_bytes = part, buffer, chunk_bytes
         self._folders = [*filter(None, [stored]), buffer.path.parent]
 
-    def offer(self, shards: ShardSet, unique: int = 0, pace: Pace = iter) -> None:
+    def offer(self, shards: ShardSet) -> None:
+        """Waits for the copies."""
+        offer = self.lay_out(shards)
+        offer.copy()
+        for device in {shard.tensor.device for shard in shards if shard.tensor.is_cuda}:
+            torch.cuda.current_stream(device).synchronize()
+        offer.publish()
+
+    def lay_out(self, shards: ShardSet, unique: int = 0) -> Offer:
         """The first `unique` are for copying to another node. Raises OSError with no room."""
         spans = shards.spans()
         table = json.dumps(spans).encode()
         offsets = _offsets(len(table), [span.end - span.start for span in spans])
         snapshots.withdraw(self._buffer.path)
         self._buffer.reserve(offsets[-1])
-        content, streams = self._buffer.content, set()
+        content = self._buffer.content
         content[: len(table)] = torch.frombuffer(bytearray(table), dtype=torch.uint8)
-        for span, offset in pace(zip(spans, offsets, strict=False)):
-            for chunk in in_chunks(span, self._chunk_bytes):
-                data, start = shards.read(chunk), offset + chunk.start - span.start
-                content[start : start + len(data)].copy_(data, non_blocking=True)
-                if data.is_cuda:
-                    streams.add(torch.cuda.current_stream(data.device))
-        for stream in streams:
-            stream.synchronize()
+        places = [
+            place
+            for span, offset in zip(spans, offsets, strict=False)
+            for chunk in in_chunks(span, self._chunk_bytes)
+            for place in _places(content, chunk, offset + chunk.start - span.start)
+        ]
         sizes = {"table_bytes": len(table), "size": offsets[-1]}
         sizes["unique_bytes"] = offsets[unique] if unique else 0
-        snapshots.describe(self._buffer.path, self._part.model_copy(update=sizes))
+        return Offer(self._buffer.path, self._part.model_copy(update=sizes), shards, places)
 
     @functools.cached_property
     def parts(self) -> dict[Path, Part]:
@@ -90,10 +117,18 @@ class MemoryFolder:
         table = _TABLE.validate_json(content[: part.table_bytes].numpy().tobytes())
         offsets = _offsets(part.table_bytes, [end - start for _, start, end in table])
         return ShardSet(
-            Shard(name, start, content[offset : offset + end - start])
+            Shard(name, span.start, place)
             for (name, start, end), offset in zip(table, offsets, strict=False)
             if offset + end - start <= part.size
+            for span, place in _places(content, Span(name, start, end), offset)
         )
+
+
+def _places(content: torch.Tensor, span: Span, offset: int) -> Iterator[tuple[Span, torch.Tensor]]:
+    """The span that lies at this offset, in pieces that one copy can take."""
+    shift = span.start - offset
+    for start, end in Buffer.pieces(offset, span.end - shift):
+        yield Span(span.name, start + shift, end + shift), content[start:end]
 
 
 def _offsets(table_bytes: int, lengths: Sequence[int]) -> list[int]:

@@ -34,8 +34,12 @@ class Background:
 
     def _work(self) -> None:
         while True:
-            job, future = self._jobs.get()
-            try:
-                future.set_result(job())
-            except Exception as error:
-                future.set_exception(error)
+            # In a function, so that an idle thread keeps nothing of its last job.
+            _run(*self._jobs.get())
+
+
+def _run(job: Callable[[], Result], future: Future[Result]) -> None:
+    try:
+        future.set_result(job())
+    except Exception as error:
+        future.set_exception(error)

@@ -26,7 +26,7 @@ def free(chunks: Sequence[Any], optimizers: Sequence[Any]) -> None:
     weights = [weight for chunk in chunks for weight in chunk.parameters()]
     for inner in (optimizer.optimizer for optimizer in optimizers):
         weights += [master for group in inner.param_groups for master in group["params"]]
-        _release(inner.state)
+        _release([inner.state, getattr(inner, "_scales", None)])
         inner.state.clear()
     for weight in weights:
         weight.grad = None

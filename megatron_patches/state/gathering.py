@@ -40,6 +40,24 @@ def fill(wanted: ShardSet, memory: MemoryFolder, assignment: Assignment) -> None
     group.fetch(own, wanted)
 
 
+def spans_beside(
+    wanted: Sequence[Span], suffix: str, memory: MemoryFolder, assignment: Assignment
+) -> list[Span]:
+    """Those that were offered with any of `wanted`, under its name and `suffix`, and maybe more.
+
+    Every rank calls it.
+    """
+    here = {old_rank: shards.spans() for old_rank, shards in memory.offers.items() if wanted}
+    found = [span for spans in here.values() for span in spans if span.name.endswith(suffix)]
+    _, gaps = _route(here, wanted, assignment)
+    missing = {name for names in gather_json([*{g.name + suffix for g in gaps}]) for name in names}
+    if missing:
+        served = _share_to_serve(memory, assignment).spans()
+        offered = gather_json([span for span in served if span.name in missing])
+        found += [Span(*span) for spans in offered for span in spans]
+    return found
+
+
 def _route(
     have: dict[int, list[Span]], wanted: Sequence[Span], assignment: Assignment
 ) -> tuple[list[Transfer], list[Span]]:

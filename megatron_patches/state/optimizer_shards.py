@@ -7,7 +7,7 @@ import torch
 from megatron.core import fp8_utils
 
 from megatron_patches.state.shards import Shard
-from megatron_patches.state.transformer_engine import ScaledMoments
+from megatron_patches.state.transformer_engine import ScaledMoment, is_scaled
 
 
 class Stepped(NamedTuple):
@@ -39,7 +39,7 @@ def is_distributed(optimizer: Any) -> bool:
     return hasattr(optimizer, "model_param_group_index_map")
 
 
-def with_optimizer(whole: list[Shard], optimizer: Any, scaled: ScaledMoments) -> list[Shard]:
+def with_optimizer(whole: list[Shard], optimizer: Any) -> list[Shard]:
     """The model's shards, cut to what this rank steps, and the optimizer's state for them.
 
     That is named after its weight, and then `/master` or `/` and its key in the state.
@@ -74,11 +74,11 @@ def with_optimizer(whole: list[Shard], optimizer: Any, scaled: ScaledMoments) ->
             if distributed and not (has_master and _is_quantized(part, weight)):
                 own = weight.detach().view(-1)[start : start + master.numel()]
                 shards.append(held._replace(tensor=own))
-            shards += _state_shards(part, held, scaled)
+            shards += _state_shards(part, held)
     return [shard for shard in whole if id(shard.tensor) not in sliced] + shards
 
 
-def _state_shards(optimizer: Any, master: Shard, scaled: ScaledMoments) -> Iterator[Shard]:
+def _state_shards(optimizer: Any, master: Shard) -> Iterator[Shard]:
     inner = optimizer.optimizer
     for key, value in inner.state.get(master.tensor, {}).items():
         if key == "step" or value is None:
@@ -88,10 +88,11 @@ def _state_shards(optimizer: Any, master: Shard, scaled: ScaledMoments) -> Itera
             raise ValueError(f"the optimizer's {name} is not a tensor")
         if is_distributed(optimizer) and value.shape != master.tensor.shape:
             raise ValueError(f"the optimizer's {name} is not divided as its weight is")
-        # A copy is taken early, so that its memory is free again for the passes.
-        if is_copy := scaled.is_scaled(inner, key):
-            value = scaled.unscaled(inner, master.tensor, key)
-        yield master._replace(name=name, tensor=value, early=is_copy)
+        shard = master._replace(name=name, tensor=value)
+        if is_scaled(inner, key):
+            yield from ScaledMoment(inner, master.tensor, key).shards(shard)
+        else:
+            yield shard
 
 
 def _is_quantized(optimizer: Any, weight: torch.Tensor) -> bool:

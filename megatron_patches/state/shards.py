@@ -1,12 +1,25 @@
 """Tensors that know their global name and offset, whichever rank holds them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 
 from megatron_patches.state.routing import Span
+
+FACTOR = "/factor"
+"""Ends the name of a scaled shard's factor."""
+
+
+class Scaled(Protocol):
+    """A tensor whose values are its narrow elements times one factor."""
+
+    def assign(self, values: torch.Tensor) -> None:
+        """They are in 32 bits, and may be spoilt."""
+
+    def apply_factors(self, starts: Sequence[int], factors: Sequence[torch.Tensor]) -> None:
+        """Its elements have been written, and those from each start on had that factor."""
 
 
 class Shard(NamedTuple):
@@ -21,11 +34,17 @@ class Shard(NamedTuple):
     """A forward or backward pass may change it, so a snapshot cannot copy it while they run."""
     replica: int = 0
     """Which of its holders this rank is, counted from 0."""
+    scaled: Scaled | None = None
+    """That of which `tensor` has the narrow elements."""
 
     @property
     def span(self) -> Span:
         start = self.start * self.tensor.element_size()
         return Span(self.name, start, start + self.tensor.nbytes)
+
+    def factor(self, start: int, tensor: torch.Tensor) -> "Shard":
+        """That of the slice which begins at `start`. Its offset says so, whoever holds it."""
+        return self._replace(name=self.name + FACTOR, start=start, tensor=tensor, scaled=None)
 
 
 class ShardSet:

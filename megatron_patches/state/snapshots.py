@@ -23,6 +23,7 @@ from megatron_patches.distributed.collectives import (
     total,
 )
 from megatron_patches.runtime.channel import StateError
+from megatron_patches.state.arrival import Arrival
 from megatron_patches.state.buffer import Buffer
 from megatron_patches.state.checksum import MODULUS
 from megatron_patches.state.gathering import fill
@@ -151,11 +152,13 @@ class Snapshots:
         if version == 1:
             fill(ShardSet([record]), memory, assignment)
         with self._as_format_1(packed, snapshot) if version == 1 else contextlib.nullcontext():
-            fill(ShardSet([record, *state.shards()]), memory, assignment)
+            arrival = Arrival([record, *state.shards()], version, memory, assignment)
+            fill(ShardSet(arrival.wanted), memory, assignment)
             state.finish_loading()
-            errors = header.errors(Sums.of([record, *state.shards()]), version)
+            errors = header.errors(Sums.of(arrival.counted), version)
             if any(total(error % MODULUS) % MODULUS for error in errors):
                 raise StateError("The checksum of the state differs from that before it was copied")
+        arrival.finish()
         progress, scalars, _ = Record.unpack(packed, version)
         state.restore_scalars(scalars)
         return progress, scalars

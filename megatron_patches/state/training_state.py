@@ -17,7 +17,7 @@ from megatron_patches.state.optimizer_scalars import (
 from megatron_patches.state.optimizer_shards import gather_weights, unchained, with_optimizer
 from megatron_patches.state.rng import capture_rng, restore_rng
 from megatron_patches.state.shards import Shard
-from megatron_patches.state.transformer_engine import Fp8Scales, ScaledMoments, make_adam_state
+from megatron_patches.state.transformer_engine import Fp8Scales, make_adam_state
 
 
 class TrainingState:
@@ -26,9 +26,7 @@ class TrainingState:
     def __init__(self, chunks: Sequence[torch.nn.Module], optimizer: Any) -> None:
         self._chunks, self._places = list(chunks), find_places(chunks)
         self._optimizer, self._optimizers = optimizer, list(unchained(optimizer))
-        models = [unwrapped(chunk) for chunk in chunks]
-        self._scales = Fp8Scales(self._places, getattr(models[0], "config", None))
-        self._moments = ScaledMoments(models, self._optimizers)
+        self._scales = Fp8Scales(self._places, getattr(unwrapped(chunks[0]), "config", None))
         self._inventory = inventory.ModelInventory(self._places, self._scales)
 
     def shards(self) -> list[Shard]:
@@ -44,11 +42,10 @@ class TrainingState:
             elif optimizer.init_state_fn:
                 optimizer.init_state_fn(optimizer.optimizer, optimizer.config)
         whole = [*model_shards(self._places), *self._scales.shards()]
-        return with_optimizer(whole, self._optimizer, self._moments)
+        return with_optimizer(whole, self._optimizer)
 
     def finish_loading(self) -> None:
         """On all ranks together, once the tensors of `shards` have been written."""
-        self._moments.put_back()
         # Casting weights to FP8 would add to the history, which has that cast already.
         scales = [(shard.tensor, shard.tensor.clone()) for shard in self._scales.shards()]
         gather_weights(self._chunks, self._optimizer)
@@ -72,7 +69,6 @@ class TrainingState:
 
     def free(self) -> None:
         """Before the next model is built. Nothing of this one may be touched afterwards."""
-        self._moments.drop()
         freeing.free(self._chunks, self._optimizers)
         vars(self).clear()
 

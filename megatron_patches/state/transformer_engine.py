@@ -1,11 +1,11 @@
 """State that Transformer Engine keeps outside parameters and buffers.
 
-Written from its source, 2.9 to 2.18, and tested only on doubles.
+Written from its source, 2.9 to 2.18. Tests run its Python over a stub of its kernels.
 """
 
 import importlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from megatron.core import fp8_utils
@@ -77,34 +77,40 @@ def make_adam_state(adam: Any) -> None:
                 adam.initialize_state(weight, remainders)
 
 
-class ScaledMoments:
-    """What the precision-aware optimizer keeps in FP16 or FP8, as copies in 32 bits.
+def is_scaled(adam: Any, key: str) -> bool:
+    return getattr(adam, "name_to_dtype_map", {}).get(key) in (torch.float16, torch.uint8)
 
-    Its factors are one to a rank's slice, and slices differ between splits. So loading rounds the
-    values again, as each step does. The copies last until the next pass or step.
-    """
 
-    def __init__(self, models: Sequence[torch.nn.Module], optimizers: Sequence[Any]) -> None:
-        self._copies: dict[tuple[Any, torch.Tensor, str], torch.Tensor] = {}
-        for adam in (optimizer.optimizer for optimizer in optimizers):
-            if any(self.is_scaled(adam, key) for key in getattr(adam, "name_to_dtype_map", ())):
-                adam.register_step_pre_hook(self.drop)
-                for model in models:
-                    model.register_forward_pre_hook(self.drop)
+class ScaledMoment(NamedTuple):
+    """What the precision-aware optimizer keeps for one slice in FP16 or FP8."""
 
-    @staticmethod
-    def is_scaled(adam: Any, key: str) -> bool:
-        return getattr(adam, "name_to_dtype_map", {}).get(key) in (torch.float16, torch.uint8)
+    adam: Any
+    master: torch.Tensor
+    key: str
 
-    def unscaled(self, adam: Any, master: torch.Tensor, key: str) -> torch.Tensor:
-        if (adam, master, key) not in self._copies:
-            self._copies[adam, master, key] = adam.get_unscaled_state(master, key)
-        return self._copies[adam, master, key]
+    def shards(self, place: Shard) -> list[Shard]:
+        """`place` gives their name, offset and holders."""
+        elements, factor = self._tensors()
+        return [place._replace(tensor=elements, scaled=self), place.factor(place.start, factor)]
 
-    def put_back(self) -> None:
-        for (adam, master, key), values in self._copies.items():
-            # It scales its argument in place.
-            adam.set_scaled_state(master, key, values.clone())
+    def assign(self, values: torch.Tensor) -> None:
+        self.adam.set_scaled_state(self.master, self.key, values.to(self.master.device))
 
-    def drop(self, *_: Any) -> None:
-        self._copies.clear()
+    def apply_factors(self, starts: Sequence[int], factors: Sequence[torch.Tensor]) -> None:
+        """Parts of several slices are rounded again under one factor, as each step does."""
+        _, own = self._tensors()
+        if len(factors) == 1:
+            own.copy_(factors[0].view_as(own))
+            return
+        own.fill_(1)
+        values = self.adam.get_unscaled_state(self.master, self.key)
+        for part, factor in zip(values.view(-1).tensor_split(starts[1:]), factors, strict=True):
+            part.mul_(float(factor))
+        self.assign(values)
+
+    def _tensors(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Whatever else it has of the factor, each step makes anew."""
+        state = self.adam.state[self.master][self.key]
+        if self.adam.name_to_dtype_map[self.key] == torch.uint8:
+            return state._data, state._scale_inv
+        return state, self.adam._scales[self.master][self.key]

@@ -18,8 +18,10 @@ run:
 demo: setup
 	$(BIN)/python -m benchmarks.demo
 
+# Tests run Transformer Engine's Python over a stub. On the path, Megatron would always import it.
 test-setup:
 	@scripts/setup.sh test
+	@test -d .tools/engine || $(BIN)/pip install --quiet --no-deps --target .tools/engine transformer-engine==2.9.0
 
 test: test-setup
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)

@@ -20,6 +20,8 @@ class Case(NamedTuple):
     tied: bool = False
     config: dict | None = None
     """More of Megatron's TransformerConfig."""
+    engine: bool = False
+    """Its layers and its Adam are Transformer Engine's."""
     moments: str = ""
     """Their type under the precision-aware optimizer."""
     fp8: str = ""
@@ -38,6 +40,7 @@ RECOMPUTED["recompute_num_layers"] = 1
 PREDICTING = {"mtp_num_layers": 1}
 ALL_TO_ALL = {"moe_token_dispatcher_type": "alltoall", "moe_aux_loss_coeff": 0.01}
 SHARDED = Case(sharded=True, dtype="bfloat16")
+ENGINE = SHARDED._replace(engine=True)
 
 CASES = {
     "two chunks, sequence parallel": Case(
@@ -59,17 +62,24 @@ CASES = {
     "adafactor": Case(optimizer="adafactor"),
     "layer-wise muon": Case(optimizer="muon", dtype="bfloat16"),
     "layer-wise muon, gathered late": Case(optimizer="muon", dtype="bfloat16", late=True),
-    # On the doubles of Transformer Engine.
-    "context parallel": SHARDED._replace(cp=2, tied=True),
-    "remainders": SHARDED._replace(moments="bfloat16"),
-    "scaled moments": Case(sharded=True, moments="float16"),
-    "fp8 scales": Case(fp8="scales"),
-    "fp8 weights": SHARDED._replace(fp8="weights", overlap=True),
-    "mxfp8 weights": SHARDED._replace(fp8="shared buffer", overlap=True),
+    "engine": ENGINE._replace(experts=4, ep=2, config=MIXED | {"normalization": "RMSNorm"}),
+    "context parallel": ENGINE._replace(cp=2, tied=True),
+    "remainders": ENGINE._replace(moments="bfloat16"),
+    "fp16 moments": ENGINE._replace(moments="float16"),
+    "fp8 moments": ENGINE._replace(moments="uint8"),
+    "fp8 scales": ENGINE._replace(sharded=False, fp8="scales"),
+    "fp8 weights": ENGINE._replace(fp8="weights", overlap=True),
+    "mxfp8 weights": ENGINE._replace(fp8="shared buffer", overlap=True),
 }
 LOSSY = {
     "moments": Case(dropped="exp_avg"),
     "router's bias": Case(experts=4, ep=2, dropped="expert_bias"),
-    "fp8 history": Case(fp8="scales", dropped="amax_history"),
+    "fp8 history": CASES["fp8 scales"]._replace(dropped="amax_history"),
     "masters' remainders": CASES["remainders"]._replace(dropped="master_param"),
 }
+SNAPSHOTS = {f"snapshots of {name}": CASES[name] for name in ("fp16 moments", "fp8 moments")}
+"""See moments.py."""
+
+
+def on_engine(name):
+    return name not in CASES | LOSSY or (CASES | LOSSY)[name].engine

@@ -1,7 +1,7 @@
 """Move the state of real megatron-core models between splits, on four ranks.
 
-Each case trains two steps, and its state is copied into a model with another split and other
-weights. Both train on. The arguments are a folder for the outcomes, and the cases' names.
+Each case trains two steps, and its state goes through a snapshot into a model with another split
+and other weights. Both train on. The arguments are a folder for the outcomes, and the cases' names.
 """
 
 # ruff: noqa: E402
@@ -12,29 +12,37 @@ import os
 import sys
 import weakref
 from collections import defaultdict
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
 from megatron_patches.emulation.cpu import redirect_cuda
+from tests.state import engine_stub
+from tests.state.cases import CASES, LOSSY, SNAPSHOTS, on_engine
 
-redirect_cuda()
+# Megatron takes Transformer Engine for everything once it can import it.
+engine_stub.install() if on_engine(sys.argv[2]) else redirect_cuda()
 
 import numpy as np
 import torch
 
+from failslow.protocol.snapshots import Origin
 from megatron_patches.adapters.pytorch.megatron_core import split_of
 from megatron_patches.distributed.collectives import gather
+from megatron_patches.state.inventory import is_wrapper
+from megatron_patches.state.lineage import Lineage
 from megatron_patches.state.optimizer_shards import bucket_groups
-from megatron_patches.state.shards import ShardSet
+from megatron_patches.state.shards import FACTOR, ShardSet
+from megatron_patches.state.snapshots import Snapshots
 from megatron_patches.state.training_state import TrainingState
-from tests.state import engine_doubles, oddities
-from tests.state.cases import CASES, LOSSY
+from tests.state import moments, oddities
 from tests.state.models import build, initialize, train
-from tests.state.ranks import run_ranks
+from tests.state.ranks import assignment, run_ranks
 
 
 def copy_out(shards):
-    """The spans and bytes of all ranks."""
+    """The spans and bytes of all ranks. Those of scaled moments depend on the slices."""
+    shards = [shard for shard in shards if not (shard.scaled or shard.name.endswith(FACTOR))]
     own = [(s.span, ShardSet([s]).read(s.span).clone().numpy(), s.copies) for s in shards]
     return [piece for pieces in gather(own) for piece in pieces]
 
@@ -70,11 +78,15 @@ def changed_by_passes(state, optimizer, steps):
     return changed, losses
 
 
+def parts_of(quantized):
+    return [value for value in vars(quantized).values() if type(value) is torch.Tensor]
+
+
 def free(state, chunks):
     """The bytes that stay though all is still referred to, and weak references to the model."""
     tensors = [shard.tensor for shard in state.shards() if not shard.early]
     for weight in (weight for chunk in chunks for weight in chunk.parameters()):
-        tensors += [getattr(weight, "_data", weight), weight.main_grad]
+        tensors += [weight.main_grad, *(parts_of(weight) if is_wrapper(weight) else [weight])]
     parts = [part for chunk in chunks for part in (*chunk.modules(), *chunk.parameters())]
     state.free()
     return sum(t.untyped_storage().nbytes() for t in tensors), list(map(weakref.ref, parts))
@@ -90,11 +102,18 @@ def begin_gathers(case, chunks):
     return [group.param_gather_handle for group in groups]
 
 
-def train_undisturbed(case):
+def less_dropped(case, state):
+    kept = [s for s in state.shards() if not (case.dropped and case.dropped in s.name)]
+    return mock.patch.object(state, "shards", lambda: kept) if case.dropped else nullcontext()
+
+
+def train_undisturbed(case, snapshots, step):
     chunks, optimizer = build(case, case.before, seed=100)
     state, steps = TrainingState(chunks, optimizer), train(case, chunks, optimizer, range(5))
     next(steps), next(steps)
-    saved = copy_out(state.shards()), state.scalars()
+    saved = copy_out(state.shards()), moments.whole_moments(state)
+    with less_dropped(case, state):
+        snapshots.take(state, {}, step, ()).result()
     late, losses = changed_by_passes(state, optimizer, steps)
     losses = [losses, *steps]
     outcome = {"changed_late": late, "unnamed": state.unnamed()}
@@ -105,23 +124,22 @@ def train_undisturbed(case):
     return saved, losses, final, outcome, references
 
 
-def check(case):
+def check(case, snapshots, step):
     initialize(case)
-    (pieces, scalars), expected, final, outcome, references = train_undisturbed(case)
+    saved, expected, final, outcome, references = train_undisturbed(case, snapshots, step)
     gc.collect()
     outcome["objects_kept"] = [type(each()).__name__ for each in references if each() is not None]
-    outcome["objects_kept"] += ["FP8 history"] * len(engine_doubles.HISTORIES)
+    if case.engine:
+        manager = sys.modules["transformer_engine.pytorch.fp8"].FP8GlobalStateManager
+        outcome["objects_kept"] += list(manager.global_amax_history_buffer)
 
     chunks, optimizer = build(case, case.after, seed=200)
     state = TrainingState(chunks, optimizer)
     state.make_optimizer_state()
-    wanted = ShardSet(state.shards())
-    for span, data, _ in pieces:
-        if not (case.dropped and case.dropped in span.name):
-            wanted.write(span, torch.from_numpy(data))
-    state.finish_loading()
-    state.restore_scalars(scalars)
-    before = census(pieces)
+    with less_dropped(case, state):
+        snapshots.load(state, snapshots.latest)
+    before = census(saved[0])
+    outcome["moment_error"] = moments.worst_error(saved[1], moments.whole_moments(state))
     outcome["unequal_after_loading"] = unequal(before, census(copy_out(state.shards())))
     outcome["miscounted"] = [name for name, sums in before.items() if not np.allclose(sums[2], 1)]
     found = list(train(case, chunks, optimizer, range(2, 5)))
@@ -134,11 +152,17 @@ def check(case):
 
 
 def check_all(rank, folder, chosen):
-    engine_doubles.install()
     # Collections then skip what was imported.
     gc.freeze()
-    for name in chosen:
-        outcome = oddities.findings() if name == "oddities" else check((CASES | LOSSY)[name])
+    place = assignment(folder, rank, 1)
+    snapshots = Snapshots(place, Lineage({}, Origin()), True)
+    for step, name in enumerate(chosen, 1):
+        if name == "oddities":
+            outcome = oddities.findings()
+        elif name in SNAPSHOTS:
+            outcome = moments.findings(SNAPSHOTS[name], snapshots, place.memory_folder, step)
+        else:
+            outcome = check((CASES | LOSSY)[name], snapshots, step)
         assert len(os.listdir("/proc/self/task")) < 40, "Process groups are piling up"
         if rank == 0:
             (folder / f"{name}.json").write_text(json.dumps(outcome))

@@ -15,9 +15,12 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.transformer_config import TransformerConfig
 
-from tests.state import engine_doubles as doubles
+WORDS = 32
 
-WORDS, LENGTH = 32, 4
+
+def sizes(case):
+    """The width and the length. Megatron's buffer for MXFP8 needs weights in blocks of 64."""
+    return (64, 16) if case.engine else (8, 4)
 
 
 @functools.cache
@@ -43,10 +46,14 @@ def initialize(case):
 
 def configure(case, split):
     dtype, more = getattr(torch, case.dtype), case.config or {}
+    if case.fp8:
+        recipe = "mxfp8" if case.fp8 == "shared buffer" else "delayed"
+        more = more | {"fp8": "hybrid", "fp8_recipe": recipe, "fp8_param": case.fp8 != "scales"}
+        more |= {"fp8_amax_history_len": 16, "fp8_amax_compute_algo": "max"}
     layout = "E" + "|".join("t" * count for count in split) + "m" * ("mtp_num_layers" in more) + "L"
     return TransformerConfig(
         num_layers=sum(split),
-        hidden_size=8,
+        hidden_size=sizes(case)[0],
         num_attention_heads=2,
         add_bias_linear=False,
         hidden_dropout=0,
@@ -68,7 +75,7 @@ def configure(case, split):
         params_dtype=dtype,
         bf16=dtype == torch.bfloat16,
         fp16=dtype == torch.float16,
-        use_cpu_initialization=True,
+        use_cpu_initialization=not case.engine,
         finalize_model_grads_func=distributed.finalize_model_grads,
         **more,
     )
@@ -77,13 +84,7 @@ def configure(case, split):
 def build_model(case, config, index):
     stage = index if case.chunks > 1 else None
     place = index * 2 + parallel_state.get_pipeline_model_parallel_rank()
-    block = gpt_layer_specs.get_gpt_decoder_block_spec(config, False, vp_stage=stage)
-    for layer in block.layer_specs:
-        attention = layer.submodules.self_attention.submodules
-        if case.fp8:
-            attention.linear_qkv, attention.core_attention = doubles.Fp8Linear, doubles.Fp8Attention
-        elif case.cp > 1:
-            attention.core_attention = doubles.PartAttention
+    block = gpt_layer_specs.get_gpt_decoder_block_spec(config, case.engine, vp_stage=stage)
     predicting = None
     if config.mtp_num_layers:
         layer = gpt_layer_specs.get_gpt_layer_local_spec()
@@ -92,7 +93,7 @@ def build_model(case, config, index):
         config,
         block,
         vocab_size=WORDS,
-        max_sequence_length=LENGTH,
+        max_sequence_length=sizes(case)[1],
         pre_process=place == 0,
         post_process=place == 2 * case.chunks - 1,
         share_embeddings_and_output_weights=case.tied,
@@ -125,13 +126,7 @@ def build(case, split, seed):
                 weight.data += 0.1 * parallel_state.get_expert_model_parallel_rank()
         if case.dtype != "float32":
             model = Float16Module(config, model)
-        for module in model.modules() if sharing.fp8_param_gather else ():
-            if isinstance(module, doubles.Fp8Linear):
-                module.quantize_weight()
-        with doubles.in_mxfp8(case.fp8 == "shared buffer"):
-            chunks.append(distributed.DistributedDataParallel(config, sharing, model))
-    # Only now, as Megatron would look for Transformer Engine while it builds.
-    config.fp8 = "hybrid" if case.fp8 else None
+        chunks.append(distributed.DistributedDataParallel(config, sharing, model))
     optimizer = build_optimizer(case, config, chunks)
     config.grad_scale_func = optimizer.scale_loss
     if case.overlap:
@@ -157,10 +152,7 @@ def build_optimizer(case, config, chunks):
         settings.use_precision_aware_optimizer = True
         settings.use_precision_aware_optimizer_no_fp8_or_ds_fp8 = True
         settings.exp_avg_dtype = settings.exp_avg_sq_dtype = getattr(torch, case.moments)
-    with mock.patch.object(optimizers, "USING_PYTORCH_OPTIMIZER", not case.moments):
-        optimizer = optimizers.get_megatron_optimizer(
-            settings, chunks, use_gloo_process_groups=False
-        )
+    optimizer = optimizers.get_megatron_optimizer(settings, chunks, use_gloo_process_groups=False)
     weights = [weight for chunk in chunks for weight in chunk.parameters()]
     if case.optimizer == "adafactor":
         optimizer.chained_optimizers[0].optimizer = torch.optim.Adafactor(weights)
@@ -178,12 +170,12 @@ def build_optimizer(case, config, chunks):
 
 def train(case, chunks, optimizer, steps):
     """Yields each step's losses. As in Megatron's loop, the first has no hooks that gather."""
-    hooked = False
+    hooked, (_, length) = False, sizes(case)
 
     def forward(batches, model):
         place = parallel_state.get_data_parallel_rank(with_context_parallel=True)
         seed = torch.Generator().manual_seed(next(batches) * dist.get_world_size() + place)
-        tokens, labels = torch.randint(WORDS, (2, 2, LENGTH // case.cp), generator=seed)
+        tokens, labels = torch.randint(WORDS, (2, 2, length // case.cp), generator=seed)
         positions = torch.arange(tokens.shape[1]).expand_as(tokens)
         output = model(tokens, positions, None, labels=labels, loss_mask=torch.ones(tokens.shape))
         return output, lambda each: (each.mean(), each.mean().item())
@@ -205,7 +197,7 @@ def train(case, chunks, optimizer, steps):
             data_iterator=batches,
             model=chunks,
             num_microbatches=2,
-            seq_length=LENGTH,
+            seq_length=length,
             micro_batch_size=2,
         )
         assert optimizer.step()[0]

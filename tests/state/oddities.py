@@ -9,7 +9,6 @@ from torch.distributed.tensor import DTensor
 
 from megatron_patches.state.training_state import TrainingState
 from tests.state.cases import Case
-from tests.state.engine_doubles import Quantized
 from tests.state.models import build, initialize
 
 
@@ -81,7 +80,11 @@ def special_parameter(job):
 
 
 def quantized_without_master(job):
-    job.layer.frozen = torch.nn.Parameter(Quantized(torch.zeros(2, dtype=torch.uint8)), False)
+    from transformer_engine.pytorch import Float8Quantizer
+    from transformer_engine_torch import DType
+
+    quantizer = Float8Quantizer(torch.ones(1), torch.zeros(1), DType.kFloat8E4M3)
+    job.layer.frozen = torch.nn.Parameter(quantizer(torch.ones(2, 2)), False)
 
 
 def offloading(job):
@@ -114,7 +117,7 @@ ODDITIES = (
 
 
 def findings():
-    case, found = Case(), {}
+    case, found = Case(engine=True), {}
     initialize(case)
     for oddity in ODDITIES:
         chunks, optimizer = build(case, (2, 2), seed=1)

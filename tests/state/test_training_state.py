@@ -8,12 +8,13 @@ from pathlib import Path
 import pytest
 
 from tests.harness import clean_environment
-from tests.state.cases import CASES, LOSSY
+from tests.state.cases import CASES, LOSSY, SNAPSHOTS, on_engine
 
-QUICK = ("all at once", "multi-token prediction, tied", "fp8 weights", "moments", "oddities")
-SLOW = tuple(name for name in CASES | LOSSY if name not in QUICK)
-# Loading rounds these moments again, with the factors of other slices.
-ROUNDED = "scaled moments"
+QUICK = ("all at once", "multi-token prediction, tied", "moments")
+QUICK += ("fp8 weights", "fp8 moments", "snapshots of fp16 moments", "oddities")
+SLOW = tuple(name for name in CASES | LOSSY | SNAPSHOTS if name not in QUICK)
+# Parts of several slices are rounded again under one factor: half a step of the type's last bit.
+ROUNDING = {"float16": 2**-11, "uint8": 2**-4}
 
 
 def each(names):
@@ -27,7 +28,8 @@ def outcome(tmp_path_factory):
     folder, begun = tmp_path_factory.mktemp("moves"), set()
 
     def read(name):
-        if (names := QUICK if name in QUICK else SLOW) not in begun:
+        alike = QUICK if name in QUICK else SLOW
+        if (names := tuple(n for n in alike if on_engine(n) == on_engine(name))) not in begun:
             begun.add(names)
             command = [sys.executable, "-Wignore", "-m", "tests.state.megatron_ranks", folder]
             env = clean_environment(OMP_NUM_THREADS="1")
@@ -42,13 +44,30 @@ def test_the_same_bytes_are_held_at_another_split(outcome, name):
     for rank in outcome(name):
         assert rank["split"] == list(CASES[name].after)
         assert rank["unnamed"] == rank["unequal_after_loading"] == rank["miscounted"] == []
+        assert rank["moment_error"] <= ROUNDING.get(CASES[name].moments, 0)
 
 
 @each(CASES)
 def test_training_goes_on_as_it_would_have(outcome, name):
     errors = [error for rank in outcome(name) for error in rank["loss_errors"]]
-    assert errors and all(error <= (1e-4 if name == ROUNDED else 0) for error in errors)
-    assert name == ROUNDED or outcome(name)[0]["unequal_after_training"] == []
+    rounded = CASES[name].moments in ROUNDING
+    assert errors and all(error <= (0.02 if rounded else 0) for error in errors)
+    assert rounded or outcome(name)[0]["unequal_after_training"] == []
+
+
+@each(SNAPSHOTS)
+def test_narrow_moments_are_copied_as_they_are_and_nothing_stays_alive(outcome, name):
+    """In bytes a parameter. Widened and cloned, they took 16, and 24 in the second snapshot."""
+    width = {"float16": 2, "uint8": 1}[SNAPSHOTS[name].moments]
+    for rank in outcome(name):
+        assert rank["extra"] < 0.05 and rank["stored"] == pytest.approx(2 * width, abs=0.05)
+
+
+@each(SNAPSHOTS)
+def test_narrow_moments_load_exactly_at_their_split_and_also_from_format_1(outcome, name):
+    for rank in outcome(name):
+        assert rank["same split"] == 0
+        assert rank["format 1"] <= ROUNDING[SNAPSHOTS[name].moments]
 
 
 @each(CASES)
@@ -85,7 +104,7 @@ def test_state_that_is_left_behind_shows(outcome, name):
         ("wrapper", "the model is wrapped in FullySharded"),
         ("distributed_tensor", "gate is a DTensor"),
         ("special_parameter", "gate is a Divided"),
-        ("quantized_without_master", "frozen is a Quantized"),
+        ("quantized_without_master", "frozen is a Float8Tensor"),
         ("offloading", "leaves its state to other optimizers"),
         ("state_of_a_group", "keeps tensors in `preconditioner`"),
         ("state_of_no_parameter", "has state that belongs to no parameter"),

@@ -17,7 +17,9 @@ from unittest import mock
 import torch
 
 from megatron_patches.emulation.cpu import redirect_cuda, returning
-from tests.state import engine_kernels
+
+# Relative, since a Megatron checkout on the path has a package `tests` too.
+from . import engine_kernels
 
 FOLDER = Path(os.environ.get("ENGINE_PATH") or Path(__file__).parents[2] / ".tools/engine")
 # Its import defines kernels and exports with these, which are never run.

@@ -14,6 +14,8 @@ import pytest
 from tests.harness import NO_SNAPSHOTS, Supervisor, clean_environment, free_port
 
 OWN_SCRIPT = Path(__file__).with_name("pretrain_script.py")
+ON_ENGINE = Path(__file__).with_name("on_engine")
+"""With this on PYTHONPATH, the workers use Transformer Engine."""
 PP2_DP2 = ("--pp", 2, "--nproc-per-node", 4, "--mitigate", "off", "--snapshot-interval", 2)
 BATCH = 16
 MODEL = (

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from tests.stock.examples import GPT3, LLAMA, MIXTRAL
-from tests.stock.jobs import checkout, compare, pids
+from tests.stock.jobs import ON_ENGINE, checkout, compare, pids
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
-DOUBLE = Path(__file__).with_name("engine_double.py")
+RECORDED = Path(__file__).with_name("recorded_gpt.py")
 GRADIENT_TOLERANCE = 1e-4
 OVERLAP = ("--use-distributed-optimizer", "--overlap-grad-reduce", "--overlap-param-gather")
 EXPERTS = (
@@ -26,12 +26,14 @@ EXPERTS = (
 
 @pytest.fixture
 def start(supervisor, tmp_path_factory):
-    def start(ranks, *arguments, pp=1, name="node", **env):
-        paths = filter(None, [str(checkout()), os.environ.get("PYTHONPATH")])
+    def start(ranks, *arguments, pp=1, name="node", engine=False, **env):
+        paths = filter(
+            None, [engine and str(ON_ENGINE), str(checkout()), os.environ.get("PYTHONPATH")]
+        )
         cache = ("--data-cache-path", tmp_path_factory.getbasetemp() / "data-cache")
         layout = ("--pp", pp, "--nproc-per-node", ranks, "--mitigate", "off")
         env["PYTHONPATH"] = os.pathsep.join(paths)
-        return supervisor(*layout, "--", DOUBLE, *arguments, *cache, name=name, env=env)
+        return supervisor(*layout, "--", RECORDED, *arguments, *cache, name=name, env=env)
 
     return start
 
@@ -144,14 +146,26 @@ def test_experts_and_multi_token_prediction_shift_under_virtual_stages(start):
     assert_same_training(job, start(8, *arguments, pp=2, name="undisturbed"))
 
 
+# Transformer Engine's attention takes no fp32.
+ENGINE = (*LLAMA.arguments, "--num-layers", 2, "--bf16", "--seq-length", 32)
+ENGINE += ("--max-position-embeddings", 32)
+
+
 def test_context_parallel_groups_shift_as_wholes(start):
-    arguments = (*LLAMA.arguments, "--num-layers", 2, "--context-parallel-size", 2)
-    job = stopped(shift(start(4, *arguments, AMAX_GROUP="tp"), "7,1", "3,5"))
-    assert_same_training(job, start(4, *arguments, name="undisturbed"))
+    arguments = (*ENGINE, "--context-parallel-size", 2)
+    job = stopped(shift(start(4, *arguments, engine=True), "7,1", "3,5"))
+    undisturbed = start(4, *arguments, name="undisturbed", engine=True)
+    compare(job, undisturbed, tolerance=5e-3)
+    # From then on, weights in bf16 round differently.
+    assert gradient_error(job, undisturbed, uneven_steps(job)[:1]) < GRADIENT_TOLERANCE
+
+
+def test_delayed_scaling_that_stays_within_a_replica_shifts(start):
+    stopped(shift(start(2, *ENGINE, engine=True, AMAX_GROUP="tp"), "7,1", "3,5"))
 
 
 def test_a_reduction_over_replicas_that_no_argument_shows_is_refused(start):
-    job = start(2, *LLAMA.arguments, "--num-layers", 2, AMAX_GROUP="all")
+    job = start(2, *ENGINE, engine=True, AMAX_GROUP="all")
     job.wait_running(step=2)
     assert "reduces over replicas" in job.command("rebalance", "6,2").stderr
     job.advance(2)

@@ -1,52 +1,21 @@
-"""Run the unchanged pretrain_gpt.py on the path, with doubles for what Transformer Engine does.
+"""Run the unchanged pretrain_gpt.py on the path, and record what it learns from.
 
-Attention accepts context parallelism. AMAX_GROUP names the group of a delayed scaling's reduction.
 MISWEIGH names a loss, which is then divided by the replica's own count, as it must not be.
 Each rank writes the gradients that its optimizers get, and the routers' new biases, to `tensors`.
 """
 
 import collections
-import copy
 import importlib
 import os
 import runpy
 from pathlib import Path
 
 import torch
-from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import schedules
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
-from megatron.core.transformer.dot_product_attention import DotProductAttention
 from megatron.core.transformer.moe.moe_utils import MoEAuxLossAutoScaler
 from megatron.core.transformer.multi_token_prediction import MTPLossAutoScaler
 from megatron.training import get_args, pretrain  # noqa: F401
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-build, attend = DotProductAttention.__init__, DotProductAttention.forward
-
-
-def build_for_any_context(self, config, *args, **kwargs):
-    config = copy.copy(config)
-    config.context_parallel_size = 1
-    build(self, config, *args, **kwargs)
-
-
-def attend_across_context(self, query, key, value, mask, **kwargs):
-    """It communicates in both passes as the real one does, and computes something simpler."""
-    if get_args().context_parallel_size > 1:
-        group = parallel_state.get_context_parallel_group()
-        value = value + gather_from_sequence_parallel_region(value, group=group).mean(0)
-        mask = None
-    if "AMAX_GROUP" in os.environ and self.training:
-        # The real one reduces as the FP8 region ends, and in the first layer's backward pass.
-        reduce_amax(value)
-        value.register_hook(reduce_amax)
-    return attend(self, query, key, value, mask, **kwargs)
-
-
-def reduce_amax(tensor):
-    group = parallel_state.get_amax_reduction_group(True, os.environ["AMAX_GROUP"] == "tp")
-    torch.distributed.all_reduce(tensor.detach().abs().max(), torch.distributed.ReduceOp.MAX, group)
 
 
 def misweigh(loss):
@@ -90,8 +59,6 @@ finalizing = importlib.import_module("megatron.core.distributed.finalize_model_g
 update_biases = finalizing.get_updated_expert_bias
 finalizing.get_updated_expert_bias = update_and_record_biases
 register_optimizer_step_pre_hook(record_gradients)
-DotProductAttention.__init__ = build_for_any_context
-DotProductAttention.forward = attend_across_context
 if "MISWEIGH" in os.environ:
     misweigh(os.environ["MISWEIGH"])
 runpy.run_module("pretrain_gpt", run_name="__main__")

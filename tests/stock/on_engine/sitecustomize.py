@@ -1,0 +1,42 @@
+"""Have a stock job's workers build and train with Transformer Engine, over the stub of its kernels.
+
+AMAX_GROUP turns on FP8's delayed scaling, which then reduces over `tp` or over `all` ranks. No
+argument shows that, as when a script makes its own config.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+
+def use_engine():
+    import torch
+    from state import engine_stub
+
+    engine_stub.install()
+    from megatron.core.transformer import TransformerConfig
+
+    from megatron_patches.emulation import cpu
+    from megatron_patches.patching.import_hook import after_import
+
+    def report_hopper(report=cpu.report_one_device, hopper=torch.cuda.get_device_properties):
+        report()
+        torch.cuda.get_device_properties = hopper
+
+    def keep_engine():
+        arguments = sys.modules["megatron_patches.adapters.megatron_lm.arguments"]
+        arguments._ON_CPU = [each for each in arguments._ON_CPU if each[0] != "transformer_impl"]
+
+    def in_fp8(config, finish=TransformerConfig.__post_init__):
+        config.fp8, config.tp_only_amax_red = "hybrid", os.environ["AMAX_GROUP"] == "tp"
+        finish(config)
+
+    cpu.report_one_device = report_hopper
+    after_import("megatron_patches.adapters.megatron_lm.arguments", keep_engine)
+    if "AMAX_GROUP" in os.environ:
+        TransformerConfig.__post_init__ = in_fp8
+
+
+if "megatron_patches.entry.standby" in sys.orig_argv:
+    sys.path.append(str(Path(__file__).parents[2]))
+    use_engine()

@@ -5,6 +5,7 @@ threads for half a second a GB, and the driver those of every process on the nod
 """
 
 import contextlib
+import ctypes
 import itertools
 import mmap
 import os
@@ -17,15 +18,18 @@ import torch
 from failslow.storage import snapshots
 from megatron_patches.state.captures import outside_captures
 
-_FILLED_AT_ONCE = 16 << 20
+_FILLED_AT_ONCE = 4 << 20
 _PINNED_AT_ONCE = 64 << 20
+_MADV_POPULATE_READ = 22
+# Unlike that of `mmap`, it lets go of Python's lock.
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int)
 
 
 class Buffer:
     def __init__(self, path: Path, gpu: int | None = None) -> None:
         self.path, self._gpu = path, gpu
         self.content = torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._mapping: mmap.mmap | None = None
         self._pinned: list[int] = []
 
     def reserve(self, size: int) -> None:
@@ -75,10 +79,11 @@ class Buffer:
         # A loader's processes would keep the memory after this rank has let it go.
         mapping.madvise(mmap.MADV_DONTFORK)
         self._unmap()
-        self._mapping, self.content = mapping, torch.frombuffer(mapping, dtype=torch.uint8)
+        self.content = torch.frombuffer(mapping, dtype=torch.uint8)
         for piece in self.content.split(_FILLED_AT_ONCE):
-            # Unlike MAP_POPULATE, this holds no lock from one page to the next, nor Python's.
-            piece[:: mmap.PAGESIZE].max()
+            if _madvise(piece.data_ptr(), len(piece), _MADV_POPULATE_READ):
+                # Linux before 5.14. A fault for each page takes twice as long.
+                piece[:: mmap.PAGESIZE].max()
         if self._gpu is not None:
             self._pin()
 
@@ -98,11 +103,10 @@ class Buffer:
     def _unmap(self) -> None:
         while self._pinned:
             self._ask_driver("cudaHostUnregister", self._pinned.pop())
-        if self._mapping is not None:
-            # The file keeps the pages. Unmapping would let go of them all under one lock.
-            for start in range(0, len(self.content), _FILLED_AT_ONCE):
-                self._mapping.madvise(mmap.MADV_DONTNEED, start, _FILLED_AT_ONCE)
-        self._mapping, self.content = None, torch.empty(0, dtype=torch.uint8, device="cpu")
+        # The file keeps the pages. Unmapping would let go of them all under one lock.
+        for piece in self.content.split(_FILLED_AT_ONCE):
+            _madvise(piece.data_ptr(), len(piece), mmap.MADV_DONTNEED)
+        self.content = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     def _ask_driver(self, function: str, *arguments: int) -> int:
         with outside_captures(), torch.cuda.device(self._gpu):

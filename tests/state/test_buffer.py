@@ -28,7 +28,9 @@ def held(tmp_path, monkeypatch):
     return held
 
 
-def test_memory_is_taken_in_pieces_and_is_there_before_it_is_used(held):
+@pytest.mark.parametrize("advice", [buffer._MADV_POPULATE_READ, -1], ids=["new", "old kernel"])
+def test_memory_is_taken_in_pieces_and_is_there_before_it_is_used(held, advice, monkeypatch):
+    monkeypatch.setattr(buffer, "_MADV_POPULATE_READ", advice)
     with mock.patch.object(os, "posix_fallocate", wraps=os.posix_fallocate) as allocate:
         held.reserve(8 * PIECE + 1)
     assert [call.args[2] for call in allocate.call_args_list] == [PIECE] * 5 + [1]

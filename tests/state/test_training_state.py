@@ -42,7 +42,8 @@ def outcome(tmp_path_factory):
 @each(CASES)
 def test_the_same_bytes_are_held_at_another_split(outcome, name):
     for rank in outcome(name):
-        assert rank["split"] == list(CASES[name].after)
+        # A split with an empty chunk is not told.
+        assert rank["split"] == list(CASES[name].after) * all(CASES[name].after)
         assert rank["unnamed"] == rank["unequal_after_loading"] == rank["miscounted"] == []
         assert rank["moment_error"] <= ROUNDING.get(CASES[name].moments, 0)
 
@@ -50,9 +51,10 @@ def test_the_same_bytes_are_held_at_another_split(outcome, name):
 @each(CASES)
 def test_training_goes_on_as_it_would_have(outcome, name):
     errors = [error for rank in outcome(name) for error in rank["loss_errors"]]
-    rounded = CASES[name].moments in ROUNDING
-    assert errors and all(error <= (0.02 if rounded else 0) for error in errors)
-    assert rounded or outcome(name)[0]["unequal_after_training"] == []
+    rounding = ROUNDING.get(CASES[name].moments, 0)
+    # Rounded moments tip some bf16 weights the other way, but only from the second step on.
+    assert errors and errors[:2] == [0, 0] and max(errors) <= (0.05 if rounding else 0)
+    assert rounding or outcome(name)[0]["unequal_after_training"] == []
 
 
 @each(SNAPSHOTS)

@@ -21,7 +21,7 @@ from megatron_patches.emulation.cpu import redirect_cuda, returning
 # Relative, since a Megatron checkout on the path has a package `tests` too.
 from . import engine_kernels
 
-FOLDER = Path(os.environ.get("ENGINE_PATH") or Path(__file__).parents[2] / ".tools/engine")
+FOLDER = Path(__file__).parents[2] / ".tools/engine"
 # Its import defines kernels and exports with these, which are never run.
 _UNUSED = ("triton", "onnx", "onnxscript")
 # These index a module's scales: so many for each matrix product.

@@ -1,6 +1,7 @@
 """Snapshots on the double of a GPU. Each mend is also taken out, to show that it then fails."""
 
 import contextlib
+import importlib
 import io
 import itertools
 import threading
@@ -82,6 +83,8 @@ class Trainer:
 
 
 def alone(function, *arguments):
+    # Once, or PyTorch would import it in each fork.
+    importlib.import_module("torch.distributed.tensor")
     run_ranks(lambda _: function(*arguments), count=1)
 
 

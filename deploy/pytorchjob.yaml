@@ -48,15 +48,18 @@ spec:
               resources:
                 limits:
                   nvidia.com/gpu: "8"
+                requests:
+                  memory: 576Gi  # The shared memory, a save, and the job itself.
               volumeMounts:
                 - {name: data, mountPath: /data}
                 - {name: shared-memory, mountPath: /dev/shm}
           volumes:
             - name: data
               persistentVolumeClaim: {claimName: failslow-data}
-            # Room for the node's weights and optimizer state during a restart, and for NCCL.
+            # For snapshots: six times the state that a node holds, and some for NCCL.
+            # This is for 8 billion parameters on 2 nodes. docs/state.md has other sizes.
             - name: shared-memory
-              emptyDir: {medium: Memory, sizeLimit: 256Gi}
+              emptyDir: {medium: Memory, sizeLimit: 384Gi}
     Worker:
       replicas: 1
       restartPolicy: ExitCode

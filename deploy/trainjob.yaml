@@ -52,9 +52,10 @@ spec:
                   volumes:
                     - name: data
                       persistentVolumeClaim: {claimName: failslow-data}
-                    # Room for copies of the node's weights and optimizer state, and for NCCL.
+                    # For snapshots: six times the state that a node holds, and some for NCCL.
+                    # This is for 8 billion parameters on 2 nodes. docs/state.md has other sizes.
                     - name: shared-memory
-                      emptyDir: {medium: Memory, sizeLimit: 256Gi}
+                      emptyDir: {medium: Memory, sizeLimit: 384Gi}
 ---
 apiVersion: trainer.kubeflow.org/v1alpha1
 kind: TrainJob
@@ -70,3 +71,5 @@ spec:
     resourcesPerNode:
       limits:
         nvidia.com/gpu: "8"
+      requests:
+        memory: 576Gi  # The shared memory, a save, and the job itself.

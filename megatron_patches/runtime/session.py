@@ -127,6 +127,9 @@ class Session:
         """Add to the job's event log, and show it to the operator."""
         self.channel.send(Notice.of(event, warning))
 
+    def save_soon(self) -> None:
+        self._next_save_at = 0
+
     def note_save(self, failed: bool, seconds: float) -> None:
         """A save that failed is soon due again, unless trying takes long."""
         self.save_due = False

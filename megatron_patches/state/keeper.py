@@ -20,7 +20,7 @@ from megatron_patches.runtime.channel import StateError
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.lineage import SHAPES, Lineage, as_definition
 from megatron_patches.state.snapshot_schedule import SnapshotSchedule, is_ready
-from megatron_patches.state.snapshots import Snapshots, bytes_needed
+from megatron_patches.state.snapshots import Snapshots
 from megatron_patches.state.training_state import TrainingState
 
 Progress = dict[str, Any]
@@ -61,8 +61,10 @@ class StateKeeper:
         """The model has made no step since it was built."""
         self.incomplete: str | None = None
         """Why a copy would lack something, by the inventory after the model's first step."""
-        self.keeps_room = False
-        """Each save goes through memory, so room for the state must stay even with no snapshots."""
+
+    def keep_room(self, wanted: bool) -> None:
+        """Where each save goes through memory, room for the state stays even with no snapshots."""
+        self._schedule.keeps_room = wanted
 
     def follow(self, state: TrainingState, layers: tuple[int, ...]) -> None:
         self._state, self._layers, self._unproven = state, layers, True
@@ -85,7 +87,7 @@ class StateKeeper:
             self._state.restore_scalars(self._scalars)
             self._scalars = None
         if not self._unproven:
-            self._schedule.before_step(step, lambda: self._take(progress(), step))
+            self._schedule.before_step(step, lambda: self._take(progress(), step, periodic=True))
 
     def after_passes(self) -> None:
         """Waits for a snapshot's copy. Not from the optimizer's step, which a graph may replay."""
@@ -101,17 +103,15 @@ class StateKeeper:
         self._unproven, self._reserving = False, None
         self._snapshots.mark_outdated()
         heap.release_freed_memory()
-        if self.incomplete and self._schedule.on:
+        if self.incomplete:
             self._schedule.turn_off(self.incomplete)
-        self._schedule.make_room(bytes_needed(self._state))
-        if not self._schedule.on:
-            self._snapshots.free(self.keeps_room)
+        self._schedule.make_room(self._snapshots.needs(self._state))
         self._session.channel.send(SnapshotTaken())
 
     def has_room_ready(self) -> bool:
         """Begins to get memory for the state, so that training can go on until it is there."""
         if not self._reserving:
-            self._reserving = self._snapshots.reserve(bytes_needed(self._state), both=False)
+            self._reserving = self._snapshots.reserve(self._snapshots.needs(self._state).part)
         return self._unproven or not on_any_rank(not is_ready(self._reserving))
 
     def hand_over(self, progress: Progress, step: int, stays: bool = False) -> str | None:
@@ -122,13 +122,17 @@ class StateKeeper:
         if unnamed := find_unnamed(self._state):
             return unnamed
         snapshots = self._snapshots
+        # The controller has seen to it that there is room for what it has asked for.
+        if stays and (shortage := self._schedule.lacks_room(snapshots.needs(self._state))):
+            return shortage
+        self._schedule.keep_latest(step)
         error = self._take(progress, step, handed_over=not stays).exception()
         self._schedule.note_taken(step)
         if problem := max(gather_json(str(error or ""))):
             snapshots.mark_outdated()
             snapshots.latest, self._reserving = snapshots.kept, None
             if not (self._schedule.on or self._unproven):
-                snapshots.free(self.keeps_room)
+                snapshots.free(self._schedule.keeps_room)
         self._session.channel.send(SnapshotTaken())
         return problem or None
 
@@ -166,10 +170,10 @@ class StateKeeper:
         rebuild(layers)
         return self.resume()
 
-    def _take(self, progress: Progress, step: int, handed_over: bool = False) -> Future[None]:
+    def _take(self, progress: Progress, step: int, **kind: bool) -> Future[None]:
         lineage, saved = self._lineage, self._session.saved_step
         lineage.origin = lineage.origin.model_copy(update={"checkpoint": saved})
-        return self._snapshots.take(self._state, progress, step, self._layers, handed_over)
+        return self._snapshots.take(self._state, progress, step, self._layers, **kind)
 
     def _give_move_up(self, reason: str) -> None:
         session = self._session

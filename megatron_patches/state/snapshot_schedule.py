@@ -1,15 +1,15 @@
 """Take snapshots while the job trains. Every rank makes the same calls, and decides alike."""
 
-import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
 from failslow.protocol import events
 from failslow.protocol.worker_messages import SnapshotTaken
-from failslow.system import host
-from megatron_patches.distributed.collectives import StepVote, gather_json
+from failslow.storage import budget
+from megatron_patches.distributed.collectives import StepVote, gather_json, on_any_rank
 from megatron_patches.runtime.session import Session
+from megatron_patches.state.snapshot_budget import Needs, measure
 from megatron_patches.state.snapshot_cost import MIN_INTERVAL, SnapshotCost
 from megatron_patches.state.snapshots import Snapshots
 
@@ -19,6 +19,18 @@ Take = Callable[[], Future[None]]
 _NOTICEABLE_SHARE, _RARE_INTERVAL = 0.03, 4
 # Time enough for a small job's memory to be made ready.
 _MOMENT_SECONDS = 0.02
+# Memory that was lacking may have come free.
+_STEPS_TO_A_NEW_BUDGET = 500
+_GIVEN_UP = {
+    budget.ONE_COPY: (
+        "Each node keeps one copy of its neighbour's snapshots and not two, so a node that is lost "
+        "during a copy sends the job back to its last checkpoint"
+    ),
+    budget.LOCAL: (
+        "Snapshots are not copied to other nodes, so a lost node sends the job back to its last "
+        "checkpoint"
+    ),
+}
 
 
 class SnapshotSchedule:
@@ -26,41 +38,53 @@ class SnapshotSchedule:
         self._session, self._snapshots, job = session, snapshots, session.assignment.job
         self._interval = job.settings.snapshot_interval
         # With no supervisor, nobody would use them.
-        self.on = self._interval != 0 and bool(session.assignment.socket)
-        self._has_peer = job.nnodes > 1
+        self.on = self._wanted = self._interval != 0 and bool(session.assignment.socket)
+        self.keeps_room = False
+        """Each save goes through memory, so one place must stay even with no snapshots."""
+        self._needs = Needs(0, 0, 0)
+        self._lacked = False
+        self._settled = False
+        """Every place on every rank has the size that it needs."""
         self._cost = SnapshotCost()
         self._reserving: Future[None] | None = None
         self._copying: Future[None] | None = None
         self._problem = ""
-        self._next_vote = self._taken_at = 0
+        self._next_vote = self._taken_at = self._unbudgeted_steps = 0
         self._began = self._held_up = self._copy_seconds = 0.0
 
-    def make_room(self, size: int) -> None:
+    def make_room(self, needs: Needs) -> None:
         """Call after a model's first step, when its optimizer's state is whole."""
+        self._needs, self._snapshots.kept = needs, self._snapshots.latest
+        if self._wanted:
+            self._follow_budget()
         if not self.on:
-            return
-        assignment = self._session.assignment
-        room = host.clearly_free(shutil.disk_usage(assignment.memory_folder).free)
-        own = (max(0, 2 * size - self._snapshots.bytes_held()), room)
-        nodes: dict[int, tuple[int, int]] = {}
-        for rank, (needed, room) in enumerate(gather_json(own)):
-            earlier, least = nodes.get(node := assignment.node_of(rank), (0, room))
-            nodes[node] = (earlier + needed, min(least, room))
-        for node, (needed, room) in nodes.items():
-            if needed > room:
-                return self.turn_off(
-                    f"node {node} needs {needed >> 20:,} MiB more memory for two of them, and "
-                    f"{room >> 20:,} MiB are clearly free. Raise its limit, or enlarge --shm-dir"
-                )
-        self._snapshots.to_copy = self._has_peer
-        self._reserving = self._snapshots.reserve(size, both=True)
+            self._snapshots.free(self.keeps_room)
+
+    def lacks_room(self, needs: Needs) -> str:
+        """Why the state cannot go through memory once, beside a save."""
+        snapshots = self._snapshots
+        spare = snapshots.places.spare(snapshots.protected)
+        if not on_any_rank(len(spare.content) < needs.part) or snapshots.copies.allotment.own:
+            return ""
+        nodes = measure(self._session.assignment, needs, snapshots.places.bytes_held())
+        return budget.shortage(nodes, budget.ONE_MOVE)
+
+    def keep_latest(self, step: int) -> None:
+        """Call before a hand-over, which can then overwrite an older one."""
+        snapshots = self._snapshots
+        whole = not on_any_rank(bool(self._problem or self._copying))
+        if whole and snapshots.latest and snapshots.latest.step < step:
+            snapshots.kept = snapshots.latest
 
     def before_step(self, step: int, take: Take) -> None:
         """`take` begins a snapshot of the state after `step`."""
         self._began, self._held_up = time.monotonic(), 0
+        self._unbudgeted_steps += 1
+        if self._lacked and self._unbudgeted_steps > _STEPS_TO_A_NEW_BUDGET:
+            self.keep_latest(step + 1)
+            self._follow_budget()
         if self.on and self._reserving and step >= self._next_vote and self._all_agree(step):
             began = time.monotonic()
-            self._snapshots.kept = self._snapshots.latest
             self.note_taken(step)
             try:
                 self._copying = take()
@@ -94,32 +118,67 @@ class SnapshotSchedule:
     def _note_copy(self, began: float) -> None:
         self._copy_seconds = time.monotonic() - began
 
+    def _follow_budget(self) -> None:
+        snapshots, self._unbudgeted_steps = self._snapshots, 0
+        nodes = measure(self._session.assignment, self._needs, snapshots.places.bytes_held())
+        allotment, shortage = budget.allot(nodes)
+        if allotment == budget.NONE:
+            return self._pause(shortage)
+        if shortage and allotment != snapshots.copies.allotment:
+            self._say(events.SnapshotsReduced(f"{_GIVEN_UP[allotment]}: {shortage}"))
+        snapshots.copies.allotment, self._lacked = allotment, bool(shortage)
+        self.on, self._settled = True, False
+        self._reserving = snapshots.arrange(self._needs.part)
+
     def _all_agree(self, step: int) -> bool:
         assert self._reserving
-        if is_ready(self._reserving) and (error := self._reserving.exception()):
+        snapshots, sending = self._snapshots, self._snapshots.copies.sending
+        if self._reserving.done() and (error := self._reserving.exception()):
             self._problem = str(error)
         due = self._taken_at + (self._interval or self._cost.interval()) if self._taken_at else 0
-        if not self._reserving.done() or self._awaits_copy():
-            due = max(due, step + 1)
-        failed, due = StepVote([bool(self._problem), due]).read()
+        unsent = bool(sending) and self._session.channel.command().copied != sending
+        pending = unsent and bool(snapshots.places.holder(sending))
+        settled = self._settled or (
+            self._reserving.done() and snapshots.places.all_fit(self._needs.part)
+        )
+        votes = [bool(self._problem), due, unsent, pending, not settled]
+        failed, self._next_vote, unsent_on_any, pending_on_any, unsettled = StepVote(votes).read()
         if failed:
-            self.turn_off(f"one could not be taken: {max(gather_json(self._problem))}")
-        self._next_vote = due
-        return not failed and due <= step
-
-    def _awaits_copy(self) -> bool:
-        """The older snapshot must stay until the newer could outlive any one node."""
-        snapshots = self._snapshots
-        if not snapshots.to_copy or snapshots.latest == snapshots.kept:
+            self._pause(f"one could not be taken: {max(gather_json(self._problem))}")
             return False
-        return self._session.channel.command().copied != snapshots.latest
+        # Every rank has written its part of the latest by now.
+        snapshots.kept, self._settled = snapshots.latest, not unsettled
+        snapshots.copies.note(step, bool(pending_on_any), not unsent_on_any)
+        return self._next_vote <= step and (self._settled or self._have_a_place())
+
+    def _have_a_place(self) -> bool:
+        """After a move, each place gets its new size once the snapshot in it is outdated."""
+        assert self._reserving
+        snapshots, size = self._snapshots, self._needs.part
+        allotment = snapshots.copies.allotment
+        if self._reserving.done() and not self._reserving.exception():
+            if not snapshots.places.are_ready(size, allotment, snapshots.protected):
+                self._reserving = snapshots.arrange(size)
+        return not on_any_rank(not is_ready(self._reserving) or bool(self._reserving.exception()))
 
     def turn_off(self, why: str) -> None:
-        self.on = self._snapshots.to_copy = False
-        self._snapshots.free()
-        if self._session.channel.rank == 0:
+        """For good."""
+        self._pause(why)
+        self._wanted = self._lacked = False
+
+    def _pause(self, why: str) -> None:
+        was_on, self.on, self._lacked, self._problem = self.on, False, True, ""
+        if was_on and self._snapshots.latest:
+            # Memory has had the only copy of the steps since the last checkpoint.
+            self._session.save_soon()
+        self._snapshots.free(self.keeps_room)
+        if was_on:
             message = f"No snapshots are taken, so a crash goes back to the last checkpoint: {why}"
-            self._session.notice(events.SnapshotsOff(message))
+            self._say(events.SnapshotsOff(message))
+
+    def _say(self, event: events.Event) -> None:
+        if self._session.channel.rank == 0:
+            self._session.notice(event)
 
 
 def is_ready(work: Future[None]) -> bool:

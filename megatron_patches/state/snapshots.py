@@ -4,7 +4,7 @@ Snapshots, memory restarts and live moves differ only in when this is done, and 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, Protocol
 
@@ -24,11 +24,13 @@ from megatron_patches.distributed.collectives import (
 )
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.state.arrival import Arrival
-from megatron_patches.state.buffer import Buffer
 from megatron_patches.state.checksum import MODULUS
+from megatron_patches.state.copy_schedule import CopySchedule
 from megatron_patches.state.gathering import fill
 from megatron_patches.state.lineage import Lineage, as_definition, differences
+from megatron_patches.state.places import Places, Protected
 from megatron_patches.state.shards import Shard, ShardSet
+from megatron_patches.state.snapshot_budget import Needs
 from megatron_patches.state.snapshot_header import Header, Record, Sums
 from megatron_patches.state.snapshot_writer import SnapshotWriter
 from megatron_patches.state.transports.memory_folder import MemoryFolder
@@ -49,8 +51,8 @@ class State(Protocol):
     def make_optimizer_state(self) -> None: ...
 
 
-def bytes_needed(state: State) -> int:
-    return _SPARE_BYTES + sum(each.tensor.nbytes + _SPARE_BYTES_A_SHARD for each in state.shards())
+def _bytes_for(shards: Iterable[Shard]) -> int:
+    return _SPARE_BYTES + sum(each.tensor.nbytes + _SPARE_BYTES_A_SHARD for each in shards)
 
 
 def refusal(assignment: Assignment, snapshot: SnapshotId, why: str) -> UserError:
@@ -65,36 +67,41 @@ class Snapshots:
         self.lineage = lineage
         self._gpu = exchange_device().index
         folder = files.in_memory(assignment.memory_folder)
-        places = files.places(folder, assignment.place_on_node(self._rank))
-        self._buffers = {path: Buffer(path, self._gpu) for path in places}
+        self.places = Places(folder, assignment.place_on_node(self._rank), self._gpu)
         self._thread = Background("snapshots")
         self._writer = SnapshotWriter(self._gpu)
         self.kept = assignment.launch.resume.snapshot
         """It is complete on all nodes, and no other is overwritten."""
         self.latest = self.kept
-        self.to_copy = False
-        """Whether another node takes copies."""
+        self.copies = CopySchedule(assignment.launch.copied)
 
-    def bytes_held(self) -> int:
-        return sum(path.stat().st_size for path in self._buffers if path.exists())
+    @property
+    def protected(self) -> Protected:
+        return (self.kept, *self.copies.protected)
 
-    def reserve(self, size: int, both: bool) -> Future[None]:
-        """Make ready the place of the next snapshot, or both places."""
+    def needs(self, state: State) -> Needs:
+        shards, elsewhere = state.shards(), self._is_on_another_node()
+        unique = _bytes_for(each for each in shards if not elsewhere(each))
+        saved = sum(each.tensor.nbytes // each.copies for each in shards)
+        return Needs(_bytes_for(shards), unique, saved)
 
-        def work() -> None:
-            for buffer in self._buffers.values() if both else [self._spare()]:
-                buffer.reserve(size)
+    def reserve(self, size: int) -> Future[None]:
+        """Make ready the place of the next snapshot."""
+        protected = self.protected
+        return self._thread.submit(lambda: self.places.spare(protected).reserve(size))
 
-        return self._thread.submit(work)
+    def arrange(self, size: int) -> Future[None]:
+        """Make all places fit. `latest` must be the one that is kept."""
+        allotment, protected = self.copies.allotment, self.protected
+        return self._thread.submit(lambda: self.places.arrange(size, allotment, protected))
 
     def free(self, spared: int = 0) -> None:
-        """So many buffers stay, empty."""
+        """So many places stay, empty."""
         self.kept = self.latest = None
-        for index, buffer in enumerate(self._buffers.values()):
-            # At once, or a crash could find some ranks' parts still there and use them later.
-            files.withdraw(buffer.path)
-            if index >= spared:
-                self._thread.submit(buffer.delete)
+        self.copies = CopySchedule(None)
+        # At once, or a crash could find some ranks' parts still there and use them later.
+        self.places.withdraw()
+        self._thread.submit(lambda: self.places.free(spared))
 
     def take(
         self,
@@ -103,24 +110,30 @@ class Snapshots:
         step: int,
         layers: tuple[int, ...],
         handed_over: bool = False,
+        periodic: bool = False,
     ) -> Future[None]:
         """The passes of a step may run until it is done, but no update.
 
-        `progress` is the trainer's own small state: tensors and plain values.
+        `progress` is the trainer's own small state: tensors and plain values. Only a `periodic`
+        one may be copied to the next node.
         """
         self.latest = SnapshotId(self._assignment.launch.generation, step)
-        details = {"layers": layers, "previous": self.kept, "handed_over": handed_over}
-        part = self._part(self.latest).model_copy(update=details)
+        to_copy, protected = periodic and self.copies.wants(self.latest), self.protected
+        details = {"layers": layers, "previous": self.copies.copied, "handed_over": handed_over}
+        places = {"copy_places": max(1, self.copies.allotment.copies)}
+        part = self._part(self.latest).model_copy(update=details | places)
         record = self._own("record", Record(progress, state.scalars(), {}).pack())
         facts = Header(0, 0, len(record.tensor), state.has_optimizer_state())
         header = self._own("header", torch.tensor(facts, device="cpu"))
         shards, elsewhere = [record, *state.shards()], self._is_on_another_node()
-        write = self._writer.prepare(shards, header, elsewhere, self.to_copy)
-        return self._thread.submit(lambda: write(MemoryFolder(part, self._spare())))
+        write = self._writer.prepare(shards, header, elsewhere, to_copy)
+        return self._thread.submit(
+            lambda: write(MemoryFolder(part, self.places.of(part.snapshot, protected)))
+        )
 
     def mark_outdated(self) -> None:
         """The workers have made a step since they handed the latest over."""
-        for path in self._buffers:
+        for path in self.places.paths:
             if (part := files.read_part(path)) and part.handed_over:
                 with contextlib.suppress(OSError):
                     files.describe(path, part.model_copy(update={"handed_over": False}))
@@ -135,9 +148,8 @@ class Snapshots:
         # The checkpoint folder may block, and is needed only for an earlier run's snapshot.
         in_memory = files.read_parts(files.in_memory(assignment.memory_folder)).values()
         is_here = any(part.snapshot == snapshot for part in in_memory)
-        memory = MemoryFolder(
-            self._part(snapshot), self._holder(snapshot), None if is_here else stored
-        )
+        place = self.places.of(snapshot, self.protected)
+        memory = MemoryFolder(self._part(snapshot), place, None if is_here else stored)
         version = self._check_lineage(next(iter(memory.parts.values()), None), snapshot)
         # The header tells what room to make for the rest.
         numbers = torch.zeros(Header.length(version), dtype=torch.int64, device="cpu")
@@ -203,14 +215,6 @@ class Snapshots:
         spread = len(set(map(assignment.node_of, replicas))) > 1
         per_node = assignment.job.nproc_per_node
         return lambda shard: shard.copies > per_node or (spread and shard.copies == len(replicas))
-
-    def _spare(self) -> Buffer:
-        return self._buffers[files.spare_place(self._buffers, self.kept)]
-
-    def _holder(self, snapshot: SnapshotId) -> Buffer:
-        """The buffer that has it, if either does."""
-        others = files.spare_place(self._buffers, snapshot)
-        return next(buffer for path, buffer in self._buffers.items() if path != others)
 
     def _part(self, snapshot: SnapshotId) -> Part:
         return Part(

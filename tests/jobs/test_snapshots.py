@@ -100,6 +100,50 @@ def test_snapshots_that_do_not_fit_are_said_to_be_off(supervisor, small_disk):
     assert len(job.events("snapshots_off")) == 1
 
 
+@pytest.mark.storage
+def test_places_shrink_as_well_as_grow(supervisor, small_disk):
+    """The memory holds two snapshots at any split, but not each rank's largest."""
+    job = supervisor(*EVERY_3, "--layers", 8, "--hsize", 128, memory=small_disk(56))
+    for split in ("1,7", "6,2", "1,7"):
+        job.advance(8)
+        job.must("repartition", split)
+    step = job.advance(8)["step"]
+    job.wait_for(lambda: job.status()["last_good_step"] >= step, "a snapshot")
+    assert not job.events("snapshots_off")
+    sizes = {
+        rank: {path.stat().st_size for path in job.memory.rglob(f"own-{rank}-*.bin")}
+        for rank in (0, 1)
+    }
+    assert max(sizes[0]) < min(sizes[1]) / 3
+
+
+@pytest.mark.storage
+def test_snapshots_that_no_longer_fit_are_replaced_by_a_save_and_come_back(supervisor, small_disk):
+    job = supervisor(*EVERY_3, "--layers", 8, "--hsize", 128, memory=small_disk(64))
+    job.advance(8)
+    with (filler := job.memory / "filler").open("wb") as file:
+        file.write(bytes(17 << 20))
+    job.must("repartition", "3,5")
+    assert job.wait_for_event("checkpoint_saved") and job.events("snapshots_off")
+    filler.unlink()
+    job.must("repartition", "4,4")
+    step = job.advance(1)["step"]
+    job.wait_for(lambda: job.status()["last_good_step"] > step, "a snapshot")
+
+
+@slow
+def test_the_copies_are_given_up_before_the_snapshots(supervisor, small_disk):
+    port, flags = free_port(), (*EVERY_3, "--layers", 8, "--hsize", 128)
+    first, _ = (
+        supervisor(*flags, *cluster_arguments(2, n), name=f"node{n}", port=port, memory=memory)
+        for n, memory in enumerate([None, small_disk(36)])
+    )
+    message = first.wait_for_event("snapshots_reduced")["message"]
+    assert "not copied to other nodes" in message and "node 1 needs" in message
+    status = first.advance(10)
+    assert status["last_good_step"] > status["node_good_step"] == 0
+
+
 @slow
 def test_a_spare_needs_no_shared_folder(supervisor, reference):
     port, flags = free_port(), (*EVERY_3, "--node-timeout", 3)

@@ -1,6 +1,8 @@
 """Two nodes, of which one loses its mount, its node 0 or its life."""
 
+import os
 import shutil
+import signal
 
 import pytest
 
@@ -125,3 +127,26 @@ def test_a_folder_that_was_emptied_gets_no_snapshot_that_a_start_would_find(node
     waiting.process.wait()
     assert not snapshots.stored_steps(tmp_path / "shared")
     assert list(tmp_path.glob("shared/snapshot_*.run-*/node1/*.json"))
+
+
+def test_a_slow_copy_delays_no_snapshot_and_still_makes_up_for_a_node(node, reference):
+    slow_copies = ("--snapshot-rate", 0.2)
+    first, second = node(0, *slow_copies), node(1, *slow_copies)
+
+    def far_behind():
+        status = first.status()
+        return status.get("node_good_step") and status["node_steps_at_risk"] > 12 and status
+
+    first.wait_for(far_behind, "a copy that lags")
+    assert "If a node is lost" in first.must("status")
+    os.kill(first.worker_pid(0), signal.SIGKILL)
+    first.wait_running(generation=2)
+    assert first.events("generation_started")[-1]["lost_steps"] <= 3
+
+    promised = first.wait_for(far_behind, "a copy that lags")["node_good_step"]
+    second.kill()
+    node(1, *slow_copies)
+    first.wait_running(generation=3)
+    began = first.events("generation_started")[-1]
+    assert began["source"] == "snapshot" and began["step"] >= promised
+    reference.check(PP2, first.losses())

@@ -141,7 +141,7 @@ def span_pieces(folder):
     trainer = Trainer(folder)
     trainer.train(1)
     for work in (lambda: trainer.train(1), trainer.loaded):
-        for each in trainer.snapshots._buffers.values():
+        for each in trainer.snapshots.places._buffers.values():
             each.reserve(1 << 20)
         with mock.patch.object(buffer.Buffer, "pieces", staticmethod(lambda *ends: [ends])):
             work()

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from failslow.errors import UserError
 from failslow.protocol.snapshots import Origin, SnapshotId
 from failslow.storage import snapshots as files
+from failslow.storage.budget import FULL
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.state.checksum import MODULUS, checksum
 from megatron_patches.state.lineage import Lineage
@@ -148,8 +149,8 @@ def lose_a_node(rank, folder):
     replicated = Shard("replicated", 0, torch.arange(50_000.0), copies=RANKS)
     state, snapshots = state_of([rank]), snapshots_of(folder, rank, 1)
     state.shards().insert(0, replicated)
-    snapshots.to_copy = True
-    snapshots.take(state, {}, TAKEN.step, ()).result()
+    snapshots.copies.allotment = FULL
+    snapshots.take(state, {}, TAKEN.step, (), periodic=True).result()
     path, part = own_file(folder, rank)
     assert 4000 < part.unique_bytes < part.size - replicated.tensor.nbytes + 64
     dist.barrier()

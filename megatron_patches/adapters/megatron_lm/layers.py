@@ -92,7 +92,7 @@ class Layers:
     def _adopt(self, split: tuple[int, ...]) -> None:
         self.split = split
         if self._keeper:
-            self._keeper.keeps_room = self._tied and split != self._own
+            self._keeper.keep_room(self._tied and split != self._own)
 
     def _go(
         self, split: tuple[int, ...], step: int, progress: Callable[[], Progress]

@@ -68,7 +68,9 @@ def render(current: dict[str, Any]) -> Group:
     return Group(
         Text(headline),
         *(Text(line, style="red") for line in _staleness(job, bool(current.get("stale")))),
-        *map(Text, filter(None, (_details(job), _at_risk(job), *_recoveries(job)))),
+        *map(
+            Text, filter(None, (_details(job), _at_risk(job), _node_risk(job), *_recoveries(job)))
+        ),
         *rank_tables(current["workers"], job.micro_batches, suspects),
         *(Text(note, style="yellow") for note in (*notes, job.advice) if note),
     )
@@ -110,8 +112,21 @@ def _at_risk(job: Status) -> str:
     if job.last_good_step != job.saved_step:
         on_disk = f"Behind it is {checkpoint}" if checkpoint else "There is no checkpoint yet"
         back_to = f"the snapshot of step {job.last_good_step:,}. {on_disk}"
-    work = f"{counted(job.steps_at_risk, 'step')} ({duration((job.seconds_at_risk or 0) * 1000)})"
+    work = _work(job.steps_at_risk, job.seconds_at_risk)
     return f"At risk: {work}. A crash would go back to {back_to}."
+
+
+def _node_risk(job: Status) -> str:
+    if job.node_steps_at_risk is None:
+        return ""
+    source = "checkpoint" if job.node_good_step == job.saved_step else "snapshot"
+    back_to = f"the {source} of step {job.node_good_step:,}" if job.node_good_step else "the start"
+    work = _work(job.node_steps_at_risk, job.node_seconds_at_risk)
+    return f"If a node is lost: {work}, back to {back_to}."
+
+
+def _work(steps: int, seconds: float | None) -> str:
+    return f"{counted(steps, 'step')} ({duration((seconds or 0) * 1000)})"
 
 
 def _recoveries(job: Status) -> Iterator[str]:

@@ -96,8 +96,8 @@ class Settings(_Section):
     """How layers move: inside the running workers where the job can, or by replacing them."""
     snapshot_interval: NonNegativeInt | None = None
     """Steps between copies of the state in memory; 0 for none. Default: what costs 1%."""
-    snapshot_rate: PositiveFloat = 1000
-    """Megabytes a second at which a node copies its snapshots to the next node."""
+    snapshot_rate: PositiveFloat | None = None
+    """Megabytes a second for copies to the next node. Default: what training leaves."""
     spare: bool = False
     """Wait as a replacement node."""
     allow_requeue: bool = False

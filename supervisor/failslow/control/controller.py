@@ -18,6 +18,7 @@ from failslow.control.state import ControllerState
 from failslow.control.steps import StepJoiner
 from failslow.control.transitions import JobState
 from failslow.control.watchdog import Watchdog
+from failslow.measure.copy_rate import CopyRate
 from failslow.measure.step import Communicator, FinishedStep, Step
 from failslow.plan.policy import AllowedActions
 from failslow.protocol import events
@@ -54,6 +55,7 @@ class Controller:
         self.membership = membership = NodeMembership(job, host_agent, state.order.members, now)
         membership.dismissed.update(state.order.dismissed)
         self.pace = Pace()
+        self._copy_rate = CopyRate(state.order.copy_rate)
         self.reconfigurer = Reconfigurer(state, event_log, self._answer)
         self.mitigation = Mitigation(
             job, state, event_log, lambda request: self._queue.submit(request, self._now)
@@ -183,6 +185,10 @@ class Controller:
         self._event_log.step(step)
         self._lifecycle.step_finished(step.measured)
         self._losses.observe(step)
+        if step.measured.routine and not self._job.settings.snapshot_rate:
+            finder = self._copy_rate
+            finder.add(step.measured.time_ms, step.copy_rate)
+            self.state.instruct(copy_rate=finder.rate, copies_rest=finder.resting)
         self._listener.step_finished(step.measured)
         if step.whole:
             self.guarded(

@@ -56,6 +56,7 @@ class Launcher:
             rendezvous_addr=_address_of(nodes, first_node),
             rendezvous_port=nodes[first_node].free_port,
             shared_checkpoints=shared,
+            copied=state.copied_snapshot if resume.snapshot else None,
             run=state.order.run.id,
             saved_step=state.saved_step,
             inherited=not state.furthest_step,

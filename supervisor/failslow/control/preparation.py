@@ -72,7 +72,8 @@ def _asker(request: Request) -> str:
 def _shortage(
     job: Job, state: ControllerState, nodes: Sequence[NodeStatus], target: Plan
 ) -> str | None:
-    return memory_shortage(nodes, state.topology, state.plan, target, job.device == "cpu")
+    tied = bool(state.capabilities.tied_checkpoints)
+    return memory_shortage(nodes, state.topology, state.plan, target, job.device == "cpu", tied)
 
 
 def _prepare_restart(
@@ -127,13 +128,23 @@ def _require_shared_folder(state: ControllerState, purpose: str) -> None:
 
 
 def memory_shortage(
-    nodes: Sequence[NodeStatus], topology: Topology, old: Plan, new: Plan, on_cpu: bool
+    nodes: Sequence[NodeStatus],
+    topology: Topology,
+    old: Plan,
+    new: Plan,
+    on_cpu: bool,
+    tied: bool = False,
 ) -> str | None:
-    """Why the state could not wait in memory during a restart from `old` to `new`."""
+    """Why the state could not wait in memory during a restart from `old` to `new`.
+
+    With `tied` checkpoints it waits there during each later save too, beside what that stages.
+    """
     per_node = topology.world_size // len(nodes)
     for index, node in enumerate(nodes):
         whole = int(node.workers.state_bytes * _STATE_MARGIN) + _SPARE_BYTES
         state = needed = 0 if node.reusable_bytes >= node.workers.state_bytes > 0 else whole
+        if tied and state:
+            needed += node.workers.state_bytes
         if on_cpu and old.layers:
             # The new workers' own layers come out of the same memory.
             slots = range(index * per_node, (index + 1) * per_node)

@@ -73,6 +73,9 @@ class Reporter:
         )
         good_step, episodes = self._last_good_step(), self._mitigation.episodes
         at_risk = None if good_step is None else max(0, step - good_step)
+        copied = state.copied_snapshot.step if state.copied_snapshot else 0
+        node_step = None if good_step is None else max(state.saved_step, copied)
+        node_risk = None if node_step is None else max(0, step - node_step)
         recoveries = self._recovery_watch.recoveries
         at_fault = (self._annotator.at_fault(each, MAX_NAMED_RANKS) for each in episodes)
         self._survey(now, bool(episodes))
@@ -102,6 +105,9 @@ class Reporter:
             last_good_step=good_step,
             steps_at_risk=at_risk,
             seconds_at_risk=None if at_risk is None else at_risk * (step_ms or 0) / 1000,
+            node_good_step=node_step,
+            node_steps_at_risk=node_risk,
+            node_seconds_at_risk=None if node_risk is None else node_risk * (step_ms or 0) / 1000,
             recoveries=tuple(recoveries[-_SHOWN_RECOVERIES:]),
             recovery_count=len(recoveries),
             lost_steps=sum(each.lost_steps or 0 for each in recoveries),

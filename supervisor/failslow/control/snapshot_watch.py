@@ -1,6 +1,6 @@
 """Follow the nodes' snapshots: which is usable, which is set aside, which is stored at the end."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from failslow.config.job import Job
@@ -35,6 +35,22 @@ def newest_complete(
     return None
 
 
+def newest_copied(
+    nodes: Iterable[NodeStatus], world_size: int, set_aside: Collection[SnapshotId]
+) -> SnapshotId | None:
+    """Of those that would stay complete without any one of these nodes."""
+    holders: dict[SnapshotId, Counter[int]] = defaultdict(Counter)
+    for node in nodes:
+        for holding in node.snapshots:
+            holders[holding.snapshot].update({*holding.ranks, *holding.copies})
+    twice = (
+        snapshot
+        for snapshot, counts in holders.items()
+        if len(counts) == world_size and min(counts.values()) > 1 and snapshot not in set_aside
+    )
+    return max(twice, default=None)
+
+
 class SnapshotWatch:
     def __init__(
         self, job: Job, state: ControllerState, membership: NodeMembership, event_log: EventLog
@@ -52,9 +68,9 @@ class SnapshotWatch:
     def look(self, now: float) -> None:
         state, self._looked_at = self._state, now
         nodes, before = self._membership.present(now), state.last_good_step
-        state.snapshot = newest_complete(
-            nodes, state.topology.world_size, state.snapshots_set_aside
-        )
+        size, set_aside = state.topology.world_size, state.snapshots_set_aside
+        state.snapshot = newest_complete(nodes, size, set_aside)
+        state.copied_snapshot = newest_copied(nodes, size, set_aside)
         if state.last_good_step > before:
             state.durable_at = now
 

@@ -107,6 +107,8 @@ class ControllerState(BaseModel, extra="forbid"):
     resume: Resume = Resume()
     snapshot: Holding | None = None
     """The newest that is complete, and has not been set aside."""
+    copied_snapshot: SnapshotId | None = None
+    """The newest that would outlive any one node."""
     inheritance: Inheritance = Inheritance()
     passed_over: list[SnapshotId] = []
     """Snapshots from an earlier start, which this command would not have reached."""

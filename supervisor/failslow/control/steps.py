@@ -102,4 +102,5 @@ class StepJoiner:
         ended_at = max(part.ended_at for part in parts)
         loss = mean_loss(part.loss for part in parts)
         not_finite = tuple(sorted(rank for part in parts for rank in part.not_finite))
-        return FinishedStep(measured, loss, first.tokens, ended_at, whole, not_finite)
+        copy_rate = max(part.copy_rate for part in parts)
+        return FinishedStep(measured, loss, first.tokens, ended_at, whole, not_finite, copy_rate)

@@ -210,3 +210,5 @@ class FinishedStep:
     """Every node reported it."""
     not_finite: tuple[int, ...] = ()
     """The ranks whose loss is not."""
+    copy_rate: float = 0
+    """That of the quickest copy of a snapshot during it, if there was one."""

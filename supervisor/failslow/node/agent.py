@@ -17,8 +17,8 @@ from failslow.node.loop import Loop
 from failslow.node.network import PortReserve
 from failslow.node.services import Services
 from failslow.node.sharing import SharingCheck
-from failslow.node.snapshot_keeper import SnapshotKeeper
-from failslow.node.snapshot_store import SnapshotStore
+from failslow.node.snapshots.keeper import SnapshotKeeper
+from failslow.node.snapshots.store import SnapshotStore
 from failslow.node.telemetry.sensors import Sensors, visible_gpus
 from failslow.node.uplink import Uplink
 from failslow.node.workers.environment import is_preloaded
@@ -26,7 +26,7 @@ from failslow.node.workers.failures import signal_name
 from failslow.node.workers.standby_pool import StandbyPool
 from failslow.node.workers.worker_group import Site, WorkerGroup
 from failslow.protocol.orders import Directives, Order, Stop
-from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus, Workers
+from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus, Report, StepSummary, Workers
 from failslow.protocol.worker_messages import Assignment, Command
 from failslow.runlog import folder as log_folders
 from failslow.runlog.writer import BackgroundWriter
@@ -78,7 +78,7 @@ class Agent:
             StandbyPool(job, loop, env, self._write_output) if is_preloaded(job) else None
         )
         sensors = Sensors(visible_gpus(env) if job.device == "cuda" else [])
-        self._site = Site(loop, env, self._standby_pool, sensors, self._write_output, uplink.send)
+        self._site = Site(loop, env, self._standby_pool, sensors, self._write_output, self._send)
         self._order = self._heard = Order()
         """That which it follows, and the latest, which may be another job's."""
         self._last_node: int | None = None
@@ -196,6 +196,13 @@ class Agent:
         path = self._log_folder / f"megatron_output_{node}.log"
         self._output = BackgroundWriter(path, OUTPUT_LIMIT_BYTES, first=create)
         self._output.write(bytes(self._early_output))
+
+    def _send(self, report: Report) -> None:
+        if isinstance(report, StepSummary):
+            report = report.model_copy(
+                update={"copy_rate": self._snapshots.throttle.take_reached()}
+            )
+        self._uplink.send(report)
 
     def _write_output(self, data: bytes) -> None:
         if self._output:

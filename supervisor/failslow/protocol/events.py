@@ -229,6 +229,11 @@ class SnapshotsOff(Event):
     pass
 
 
+@_event("snapshots_reduced", "warning")
+class SnapshotsReduced(Event):
+    pass
+
+
 @_event("snapshot_not_copied", "warning")
 class SnapshotNotCopied(Event):
     pass

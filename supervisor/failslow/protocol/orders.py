@@ -9,6 +9,7 @@ from typing import Literal
 
 from pydantic import Field
 
+from failslow.measure.copy_rate import FIRST_RATE
 from failslow.measure.step import HardwareTest
 from failslow.protocol.message import Message
 from failslow.protocol.snapshots import Holding, SnapshotId
@@ -80,6 +81,8 @@ class Launch(Message):
     shared_checkpoints: bool
     peers: tuple[tuple[str, int], ...] = ()
     """Where each node takes copies of snapshots."""
+    copied: SnapshotId | None = None
+    """The newest snapshot that would outlive any one node."""
     run: str = ""
     """The run's id."""
     saved_step: int = 0
@@ -114,6 +117,10 @@ class Order(Message):
     directives: Directives = Directives()
     snapshot_key: str = ""
     """Nodes prove to each other that they have it, before any snapshot travels."""
+    copy_rate: float = Field(default=FIRST_RATE, gt=0)
+    """Bytes a second, unless --snapshot-rate is given."""
+    copies_rest: bool = False
+    """No copy begins, so that steps without one can be timed."""
     store: Holding | None = None
     """The snapshot that the nodes write to the checkpoint folder, at the latest as they exit."""
     store_id: int = 0

@@ -160,6 +160,8 @@ class StepSummary(Message):
     """The serial of the directives that the step ran under."""
     moved: int = 0
     """The generation of the latest live move."""
+    copy_rate: float = 0
+    """Bytes a second at which the node copied a snapshot during it, if it did."""
     ranks: bytes = b""
     traffic: bytes = b""
 

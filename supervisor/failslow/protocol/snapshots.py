@@ -53,8 +53,10 @@ class Part(Message):
     unique_bytes: int = 0
     """So much of its beginning is on no other node, and is to be copied to one."""
     is_copy: bool = False
+    copy_places: int = Field(default=2, ge=1)
+    """How many copies of this rank's parts the next node has room for."""
     previous: SnapshotId | None = None
-    """It must be kept until this snapshot is complete on all nodes."""
+    """That which was copied last. If there is room, it stays until this one has arrived."""
     handed_over: bool = False
     """The workers have made no step since, and may never."""
     storable: bool = False

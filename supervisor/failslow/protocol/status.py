@@ -66,6 +66,10 @@ class Status(Message):
     steps_at_risk: int | None = None
     """They would be made again if the workers died now."""
     seconds_at_risk: float | None = None
+    node_good_step: int | None = None
+    """This and the next two are the same for the loss of a node, with its memory."""
+    node_steps_at_risk: int | None = None
+    node_seconds_at_risk: float | None = None
     recoveries: tuple[Recovery, ...] = ()
     """The latest few."""
     recovery_count: int = 0

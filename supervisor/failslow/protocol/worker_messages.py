@@ -41,7 +41,7 @@ class Command(Message):
     stop: Stop
     directives: Directives
     copied: SnapshotId | None = None
-    """The agent no longer reads this snapshot, to copy it to another node."""
+    """The latest of which this node's parts have reached the next node."""
 
 
 class Hello(Message):

@@ -32,7 +32,7 @@ COUNTED_EVENTS = (
     *("checkpoint_failed", "checkpoint_damaged", "restarting_from_scratch", "telemetry_off"),
     *("loss_not_finite", "loss_recovered", "loss_diverged", "loss_spiked"),
     *("storage_failed", "storage_restored", "logs_stalled"),
-    *("snapshots_off", "snapshot_not_copied", "snapshot_set_aside"),
+    *("snapshots_off", "snapshots_reduced", "snapshot_not_copied", "snapshot_set_aside"),
 )
 _MAX_LINGER_SECONDS = 70
 _ANSWER_SECONDS = 0.2
@@ -198,6 +198,8 @@ class Metrics(Collector):
             ("saved_step", "That of the newest checkpoint.", job.saved_step),
             ("at_risk_steps", "Steps that a crash would now lose.", job.steps_at_risk),
             ("at_risk_seconds", "The time that they would take.", job.seconds_at_risk),
+            ("node_at_risk_steps", "Steps that a lost node would cost.", job.node_steps_at_risk),
+            ("node_at_risk_seconds", "The time that they would take.", job.node_seconds_at_risk),
             ("exit_code", "Once the job has ended.", self._exit_code),
             ("micro_batches_min", "Fewest on a replica.", min(job.micro_batches, default=None)),
             ("micro_batches_max", "Most on a replica.", max(job.micro_batches, default=None)),

@@ -1,20 +1,20 @@
 """A node's parts of snapshots: in its memory folder, and stored in the checkpoint folder.
 
-A part is a `.bin` with a `.json` that describes it. Each rank has two such places in memory, and
-so has each rank whose copies the node takes. One of the two is whole while the other is written.
+A part is a `.bin` with a `.json` that describes it. Each rank has several such places in memory,
+and so has each rank whose copies the node takes. One is whole while another is written.
 """
 
-import contextlib
 import re
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from pydantic import ValidationError
 
 from failslow.protocol.snapshots import Holding, Part, SnapshotId
+from failslow.storage.budget import FULL
 from failslow.storage.files import names_in, sync, write_atomically
 
 _STORED = re.compile(r"snapshot_(\d{7,})")
@@ -40,17 +40,25 @@ def stored_steps(checkpoints: Path) -> list[int]:
 
 
 def places(folder: Path, local_rank: int, is_copy: bool = False) -> list[Path]:
-    return [folder / f"{'copy' if is_copy else 'own'}-{local_rank}-{k}.bin" for k in range(2)]
+    kind, count = ("copy", FULL.copies) if is_copy else ("own", FULL.own)
+    return [folder / f"{kind}-{local_rank}-{k}.bin" for k in range(count)]
 
 
-def spare_place(paths: Iterable[Path], kept: SnapshotId | None) -> Path:
-    """That which may be overwritten: an empty one, or else the older, but never `kept`."""
+def by_worth(paths: Iterable[Path], protected: Sequence[SnapshotId | None]) -> list[Path]:
+    """Those of the `protected` snapshots in that order, then newer ones, then empty files."""
 
-    def worth(path: Path) -> tuple[bool, SnapshotId]:
-        part = read_part(path)
-        return (part.snapshot == kept, part.snapshot) if part else (False, SnapshotId(0, 0))
+    def worth(path: Path) -> tuple[int, SnapshotId, bool]:
+        if not (part := read_part(path)):
+            return (0, SnapshotId(0, -1), path.exists())
+        rank = len(protected) - protected.index(part.snapshot) if part.snapshot in protected else 0
+        return (rank, part.snapshot, True)
 
-    return min(paths, key=worth)
+    return sorted(paths, key=worth, reverse=True)
+
+
+def spare_place(paths: Iterable[Path], protected: Sequence[SnapshotId | None]) -> Path:
+    """That which is overwritten next."""
+    return by_worth(paths, protected)[-1]
 
 
 def read_part(path: Path) -> Part | None:
@@ -115,11 +123,16 @@ def unfit(checkpoints: Path, step: int, why: str) -> str:
     )
 
 
-def reusable_bytes(folder: Path) -> int:
-    """The ranks of a job with snapshots have made both of their places ready."""
-    with contextlib.suppress(OSError):
-        return sum(path.stat().st_size for path in folder.glob("own-*.bin")) // 2
-    return 0
+def size_of(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0
+
+
+def reusable_bytes(folder: Path, ranks: int) -> int:
+    """Of the places that are ready for a node's next snapshot."""
+    return sum(max(map(size_of, places(folder, local_rank))) for local_rank in range(ranks))
 
 
 def store(parts: Mapping[Path, Part], checkpoints: Path, node: int, foreign: bool = False) -> Path:

@@ -52,11 +52,6 @@ def memory_room() -> int:
     return max(0, room)
 
 
-def clearly_free(in_folder: int) -> int:
-    """What snapshots may take of a folder in memory. Loaders, saves and NCCL need room too."""
-    return min(in_folder * 3 // 4, memory_room() // 2)
-
-
 def run_queue_ns() -> int:
     """How long this thread has been ready to run without a core, in all. 0 where not counted."""
     try:

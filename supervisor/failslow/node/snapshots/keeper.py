@@ -1,13 +1,15 @@
-"""The agent's care of this node's snapshots. Its own thread never waits for any of it."""
+"""Follow this node's snapshots, and have them copied. The agent's own thread never waits."""
 
 import functools
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 
 from failslow.config.cluster import is_loopback
 from failslow.config.job import Job
-from failslow.node import snapshot_copies
+from failslow.node.snapshots.receiver import Receiver
+from failslow.node.snapshots.sender import Sender, Throttle
 from failslow.protocol import events
 from failslow.protocol.orders import Order
 from failslow.protocol.reports import Notice
@@ -16,7 +18,8 @@ from failslow.storage import snapshots
 from failslow.system.background import Background
 
 # The next node may not have heard the key yet, or may just have died, which is told anyway.
-_FAILURES_BEFORE_A_WARNING = 2
+_FAILURES_BEFORE_A_WARNING = 3
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
 
 
 class SnapshotKeeper:
@@ -29,13 +32,14 @@ class SnapshotKeeper:
     ) -> None:
         self._job, self._folder = job, snapshots.in_memory(memory_folder)
         self._wake, self._send = wake, send
-        self._thread = Background("snapshots")
+        self.throttle = Throttle(1)
         self._receiver = None
         if job.nnodes > 1 and job.settings.snapshot_interval != 0:
             loopback = is_loopback(job.master_addr) and ":" not in job.master_addr
-            self._receiver = snapshot_copies.Receiver(self._folder, loopback, self._received)
+            self._receiver = Receiver(self._folder, loopback, self._note_change)
+            self._sender, self._thread = Sender(self.throttle), Background("snapshots")
         self._copying: tuple[SnapshotId, Future[None]] | None = None
-        self._failures, self._warned = 0, False
+        self._failures, self._retry_at = 0, 0.0
         self._stored = self._find_stored()
         self.parts: dict[Path, Part] = {}
         """In memory, as of the last `look`."""
@@ -50,27 +54,30 @@ class SnapshotKeeper:
         return snapshots.holdings([*self._stored, *self.parts.values()])
 
     def reusable_bytes(self) -> int:
-        return snapshots.reusable_bytes(self._folder)
+        return snapshots.reusable_bytes(self._folder, self._job.nproc_per_node)
 
     def look(self, order: Order, node: int | None) -> None:
-        """Read the folder again, and begin to copy what is new in it."""
+        """Read the folder again, and begin to copy what the workers have marked for that."""
         self.changed = False
         self.parts = snapshots.read_parts(self._folder)
         if self._copying and self._copying[1].done():
-            (self.copied, copy), self._copying = self._copying, None
-            self._note(copy.exception(), node)
+            (snapshot, copy), self._copying = self._copying, None
+            self._note(snapshot, copy.exception(), node)
         if not self._receiver or node is None:
             return
         self._receiver.key = order.snapshot_key
-        if self._copying or not (order.launch and order.launch.peers and order.intent == "run"):
+        fixed = self._job.settings.snapshot_rate
+        self.throttle.rate = fixed * 1e6 if fixed else order.copy_rate
+        if not (order.launch and order.launch.peers and order.intent == "run"):
+            return
+        if self._copying or order.copies_rest or time.monotonic() < self._retry_at:
             return
         wanted = self._newest_to_copy(order.launch.generation)
         if wanted and (snapshot := wanted[0][1].snapshot) != self.copied:
             peer = order.launch.peers[(node + 1) % self._job.nnodes]
-            rate = self._job.settings.snapshot_rate * 1e6
-            work = functools.partial(snapshot_copies.send, wanted, peer, order.snapshot_key, rate)
+            work = functools.partial(self._sender.send, wanted, peer, order.snapshot_key)
             self._copying = (snapshot, self._thread.submit(work))
-            self._copying[1].add_done_callback(lambda _: self._received())
+            self._copying[1].add_done_callback(lambda _: self._note_change())
 
     def _find_stored(self) -> list[Part]:
         job = self._job
@@ -86,24 +93,28 @@ class SnapshotKeeper:
         """By local rank. Empty until every rank has written its part."""
         newest = {}
         for local_rank in range(self._job.nproc_per_node):
-            places = (p for p in snapshots.places(self._folder, local_rank) if p in self.parts)
-            if not (path := max(places, key=lambda p: self.parts[p].snapshot, default=None)):
+            places = snapshots.places(self._folder, local_rank)
+            marked = (p for p in places if p in self.parts and self.parts[p].unique_bytes)
+            if not (path := max(marked, key=lambda p: self.parts[p].snapshot, default=None)):
                 return {}
             newest[local_rank] = (path, self.parts[path])
-        first = newest[0][1]
-        same = all(part.snapshot == first.snapshot for _, part in newest.values())
-        return newest if same and first.unique_bytes and first.snapshot[0] == generation else {}
+        first = newest[0][1].snapshot
+        same = all(part.snapshot == first for _, part in newest.values())
+        return newest if same and first.generation == generation else {}
 
-    def _received(self) -> None:
+    def _note_change(self) -> None:
         self.changed = True
         self._wake()
 
-    def _note(self, error: BaseException | None, node: int | None) -> None:
-        self._failures = self._failures + 1 if error else 0
-        if self._failures >= _FAILURES_BEFORE_A_WARNING and not self._warned:
-            self._warned = True
+    def _note(self, snapshot: SnapshotId, error: BaseException | None, node: int | None) -> None:
+        if not error:
+            self.copied, self._failures = snapshot, 0
+            return
+        wait = min(_LONGEST_RETRY_SECONDS, _FIRST_RETRY_SECONDS * 2 ** min(self._failures, 10))
+        self._failures, self._retry_at = self._failures + 1, time.monotonic() + wait
+        if self._failures == _FAILURES_BEFORE_A_WARNING:
             message = (
-                f"Node {node} cannot copy its snapshots to the next node: {error}. Until it can, "
-                "losing that node sends the job back to its last checkpoint"
+                f"Node {node} cannot copy its snapshots to the next node: {error}. It keeps "
+                "trying. Until it can, losing that node costs the steps since its last copy"
             )
             self._send(Notice.of(events.SnapshotNotCopied(message)))

@@ -115,8 +115,8 @@ def main():
     if not (checkout / "pretrain_gpt.py").is_file():
         return print("Not run: set MEGATRON_LM_PATH to a checkout of Megatron-LM at core_v0.16.1.")
     device = "cpu" if options.cpu else "cuda"
-    # failslow-run sets these by default, so torchrun's side gets them too.
-    env = {"OMP_NUM_THREADS": "1", "CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+    # For both sides. torchrun would leave it out for a single rank.
+    env = {"OMP_NUM_THREADS": "1"}
     if not options.cpu:
         everything = ",".join(map(str, range(ranks)))
         env["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", everything)

@@ -19,6 +19,7 @@ from megatron_patches.emulation import heap
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.lineage import SHAPES, Lineage, as_definition
+from megatron_patches.state.snapshot_budget import Needs
 from megatron_patches.state.snapshot_schedule import SnapshotSchedule, is_ready
 from megatron_patches.state.snapshots import Snapshots
 from megatron_patches.state.training_state import TrainingState
@@ -57,14 +58,22 @@ class StateKeeper:
         self._schedule = SnapshotSchedule(session, self._snapshots)
         self._reserving: Future[None] | None = None
         self._scalars: dict[str, Any] | None = None
+        self._save_growth = 1.0
         self._unproven = True
         """The model has made no step since it was built."""
         self.incomplete: str | None = None
         """Why a copy would lack something, by the inventory after the model's first step."""
 
-    def keep_room(self, wanted: bool) -> None:
-        """Where each save goes through memory, room for the state stays even with no snapshots."""
-        self._schedule.keeps_room = wanted
+    def expect_saves_at(self, growth: float) -> None:
+        """Each save goes through memory, to a split with up to so many times this rank's state.
+
+        Room for that stays even with no snapshots. 0 where saves are made in place.
+        """
+        self._schedule.keeps_room, self._save_growth = bool(growth), max(1, growth)
+
+    def _needs(self) -> Needs:
+        needs = self._snapshots.needs(self._state)
+        return needs._replace(saved=int(needs.saved * self._save_growth))
 
     def follow(self, state: TrainingState, layers: tuple[int, ...]) -> None:
         self._state, self._layers, self._unproven = state, layers, True
@@ -105,13 +114,13 @@ class StateKeeper:
         heap.release_freed_memory()
         if self.incomplete:
             self._schedule.turn_off(self.incomplete)
-        self._schedule.make_room(self._snapshots.needs(self._state))
+        self._schedule.make_room(self._needs())
         self._session.channel.send(SnapshotTaken())
 
     def has_room_ready(self) -> bool:
         """Begins to get memory for the state, so that training can go on until it is there."""
         if not self._reserving:
-            self._reserving = self._snapshots.reserve(self._snapshots.needs(self._state).part)
+            self._reserving = self._snapshots.reserve(self._needs().part)
         return self._unproven or not on_any_rank(not is_ready(self._reserving))
 
     def hand_over(self, progress: Progress, step: int, stays: bool = False) -> str | None:
@@ -123,16 +132,20 @@ class StateKeeper:
             return unnamed
         snapshots = self._snapshots
         # The controller has seen to it that there is room for what it has asked for.
-        if stays and (shortage := self._schedule.lacks_room(snapshots.needs(self._state))):
+        if stays and (shortage := self._schedule.lacks_room(self._needs())):
             return shortage
         self._schedule.keep_latest(step)
+        had = snapshots.latest
         error = self._take(progress, step, handed_over=not stays).exception()
         self._schedule.note_taken(step)
         if problem := max(gather_json(str(error or ""))):
+            if self._unproven and had == snapshots.latest != snapshots.kept:
+                # The way back from a save has gone with it. New workers start from the checkpoint.
+                raise OSError(f"The state in memory could not be written again: {problem}")
             snapshots.mark_outdated()
             snapshots.latest, self._reserving = snapshots.kept, None
             if not (self._schedule.on or self._unproven):
-                snapshots.free(self._schedule.keeps_room)
+                self._schedule.release()
         self._session.channel.send(SnapshotTaken())
         return problem or None
 

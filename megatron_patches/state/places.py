@@ -72,6 +72,11 @@ class Places:
         for path in self._buffers:
             files.withdraw(path)
 
+    def keep_only(self, protected: Protected) -> None:
+        for path in files.by_worth(self._buffers, protected)[len(protected) :]:
+            self._buffers[path].delete()
+        self._drop_copies(0)
+
     def free(self, spared: int) -> None:
         for path in sorted(self._buffers, key=files.size_of, reverse=True)[spared:]:
             self._buffers[path].delete()

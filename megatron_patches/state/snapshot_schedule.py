@@ -42,7 +42,7 @@ class SnapshotSchedule:
         self.keeps_room = False
         """Each save goes through memory, so one place must stay even with no snapshots."""
         self._needs = Needs(0, 0, 0)
-        self._lacked = False
+        self._lacked = self._awaits_save = False
         self._settled = False
         """Every place on every rank has the size that it needs."""
         self._cost = SnapshotCost()
@@ -58,6 +58,15 @@ class SnapshotSchedule:
         if self._wanted:
             self._follow_budget()
         if not self.on:
+            self.release()
+
+    def release(self) -> None:
+        """With snapshots off. The last one stays until a checkpoint has replaced it."""
+        kept = self._snapshots.kept
+        self._awaits_save &= bool(kept and kept.step > self._session.saved_step)
+        if self._awaits_save:
+            self._snapshots.free_all_but_kept()
+        else:
             self._snapshots.free(self.keeps_room)
 
     def lacks_room(self, needs: Needs) -> str:
@@ -79,6 +88,9 @@ class SnapshotSchedule:
     def before_step(self, step: int, take: Take) -> None:
         """`take` begins a snapshot of the state after `step`."""
         self._began, self._held_up = time.monotonic(), 0
+        kept = self._snapshots.kept
+        if self._awaits_save and kept and kept.step <= self._session.saved_step:
+            self.release()
         self._unbudgeted_steps += 1
         if self._lacked and self._unbudgeted_steps > _STEPS_TO_A_NEW_BUDGET:
             self.keep_latest(step + 1)
@@ -127,7 +139,7 @@ class SnapshotSchedule:
         if shortage and allotment != snapshots.copies.allotment:
             self._say(events.SnapshotsReduced(f"{_GIVEN_UP[allotment]}: {shortage}"))
         snapshots.copies.allotment, self._lacked = allotment, bool(shortage)
-        self.on, self._settled = True, False
+        self.on, self._settled, self._awaits_save = True, False, False
         self._reserving = snapshots.arrange(self._needs.part)
 
     def _all_agree(self, step: int) -> bool:
@@ -162,16 +174,17 @@ class SnapshotSchedule:
         return not on_any_rank(not is_ready(self._reserving) or bool(self._reserving.exception()))
 
     def turn_off(self, why: str) -> None:
-        """For good."""
+        """For good, and those taken so far are of no use either."""
+        self._snapshots.kept = None
         self._pause(why)
         self._wanted = self._lacked = False
 
     def _pause(self, why: str) -> None:
         was_on, self.on, self._lacked, self._problem = self.on, False, True, ""
-        if was_on and self._snapshots.latest:
-            # Memory has had the only copy of the steps since the last checkpoint.
+        self._awaits_save |= was_on
+        self.release()
+        if was_on and self._awaits_save:
             self._session.save_soon()
-        self._snapshots.free(self.keeps_room)
         if was_on:
             message = f"No snapshots are taken, so a crash goes back to the last checkpoint: {why}"
             self._say(events.SnapshotsOff(message))

@@ -103,6 +103,10 @@ class Snapshots:
         self.places.withdraw()
         self._thread.submit(lambda: self.places.free(spared))
 
+    def free_all_but_kept(self) -> None:
+        self.latest, self.copies, protected = self.kept, CopySchedule(None), [self.kept]
+        self._thread.submit(lambda: self.places.keep_only(protected))
+
     def take(
         self,
         state: State,

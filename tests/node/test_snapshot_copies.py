@@ -169,3 +169,8 @@ def test_a_store_that_is_cut_off_halfway_has_one_whole_snapshot(wanted):
     }
     first = list(in_storing_order(parts, wanted))[:4]
     assert [(step, is_copy) for step, _, is_copy in first] == [(8, False)] * 2 + [(8, True)] * 2
+
+
+def test_of_two_generations_that_made_one_step_only_the_later_is_stored():
+    parts = {n: Part(snapshot=(n, 50), rank=0, world_size=1, storable=True) for n in (2, 1)}
+    assert list(in_storing_order(parts, None)) == [2]

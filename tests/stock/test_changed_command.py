@@ -75,3 +75,15 @@ def go_back(start, how):
     assert min(job.losses()) == 21
     names = {path.name.partition("-aside")[0] for path in saved.iterdir()}
     assert {f"snapshot_{step:07d}.set", "iter_0000040.set", "iter_0000025"} <= names
+
+
+@on_checkout
+def test_a_new_rate_outlasts_a_crash_before_the_first_new_snapshot(start):
+    _, step = give_up(start)
+    flags = ("--mitigate", "off", "--snapshot-interval", 0, "--", *COMMAND[len(FLAGS) + 1 :])
+    job = start(*flags, "--lr", 1e-3, "--override-opt-param-scheduler")
+    os.kill(job.worker_pid(0), signal.SIGKILL)
+    job.wait_running(generation=3, step=step + 3)
+    job.stop()
+    assert [event["source"] for event in job.events("generation_started")] == ["snapshot"] * 2
+    assert set(re.findall(r"learning rate: (\S+)", job.console())) == {"1.000000E-03"}

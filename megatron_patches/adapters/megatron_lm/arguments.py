@@ -90,7 +90,7 @@ class Arguments:
         self.source = Source()
         self.resumes_after: int | None = None
         """The step of the checkpoint of ours that Megatron was told to load."""
-        self.identity = {"ckpt_step": args.ckpt_step}
+        self.identity = {"ckpt_step": args.ckpt_step or None}
         """Kept in manifests, to tell a new --ckpt-step from one that has been obeyed."""
 
     def before_validation(self, defaults: Mapping[str, Any]) -> None:
@@ -144,7 +144,8 @@ class Arguments:
         loads_at_own = own_split.ties(args) and not from_memory
         first = tied_to or (own if loads_at_own else self.wanted_layers)
         if first != own:
-            if tied_to and ("handover" in self.refusals or getattr(args, "nccl_ub", False)):
+            stuck = "handover" in self.refusals or getattr(args, "nccl_ub", False)
+            if tied_to and stuck and not args.skip_train:
                 raise self.cannot_leave(first, "it cannot move its layers in memory")
             self.layers = first
             self._set("pipeline_model_parallel_layout", self.layout(first))
@@ -200,7 +201,8 @@ class Arguments:
         if self._job.kind == "megatron" and remedies.saves_in_ckpt_dir(args, self._assignment):
             from_disk = resume.source == "disk"
             manifest = patiently(lambda: store.read_manifest(resume.step)) if from_disk else None
-            ours = bool(manifest and args.ckpt_step in (None, manifest.model.get("ckpt_step")))
+            asked = self.identity["ckpt_step"]
+            ours = bool(manifest and asked in (None, manifest.model.get("ckpt_step")))
             self.resumes_after = resume.step if ours else None
             restarting = ours
         else:

@@ -10,6 +10,7 @@ from failslow.protocol import events
 from megatron_patches.adapters.megatron_lm import own_split
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
 from megatron_patches.adapters.megatron_lm.model import Model
+from megatron_patches.distributed.topology import megatron_topology
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.keeper import Progress, Rebuild, StateKeeper
 
@@ -47,7 +48,7 @@ class Layers:
         given_up = self._tied and "repartition" in arguments.refusals
         planned = arguments.wanted_layers != arguments.own_layers and not given_up
         wanted = arguments.wanted_layers if planned else self._own
-        if loaded and loaded != wanted:
+        if loaded and loaded != wanted and not arguments.args.skip_train:
             problem = self._go(wanted, step, progress)
             if problem and loaded != self._own:
                 raise arguments.cannot_leave(loaded, problem)
@@ -81,7 +82,8 @@ class Layers:
 
     def begin_move(self, step: int, progress: Progress) -> None:
         assert self._keeper
-        self.moving = self._keeper.begin_move(step, progress)
+        # After a save the state is in memory already, and that is its only copy at this step.
+        self.moving = self.away or self._keeper.begin_move(step, progress)
 
     def finish_move(self) -> None:
         assert self._keeper
@@ -92,7 +94,13 @@ class Layers:
     def _adopt(self, split: tuple[int, ...]) -> None:
         self.split = split
         if self._keeper:
-            self._keeper.keep_room(self._tied and split != self._own)
+            growth = 0.0
+            if self._tied and split != self._own:
+                topology, rank = megatron_topology(), self._session.channel.rank
+                own, held = (topology.layers_by_stage(each) for each in (self._own, split))
+                stage = topology.stage_of(rank)
+                growth = max(1, own[stage] / max(1, held[stage]))
+            self._keeper.expect_saves_at(growth)
 
     def _go(
         self, split: tuple[int, ...], step: int, progress: Callable[[], Progress]

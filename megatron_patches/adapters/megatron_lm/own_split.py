@@ -70,10 +70,11 @@ def saves_reshardably(args: Namespace) -> bool:
 
 def of_checkpoint(args: Namespace, chunks: int) -> tuple[int, ...]:
     """The only split at which the checkpoint to load can be read, if its manifest names one."""
-    folder, weights_only = args.load, args.finetune or args.no_load_optim
-    if not (manifest := _manifest(folder, args.ckpt_step)) and not _tracks(folder):
+    folder, weights_only = args.load, args.finetune or args.no_load_optim or args.skip_train
+    step = args.ckpt_step or None
+    if not (manifest := _manifest(folder, step)) and not _tracks(folder):
         folder, weights_only = args.pretrained_checkpoint, True
-        manifest = _manifest(folder, args.ckpt_step)
+        manifest = _manifest(folder, step)
     if not manifest or manifest.any_split or manifest.layout.pp == 1:
         return ()
     by_stage = _GLOBAL_NAMES not in manifest.files

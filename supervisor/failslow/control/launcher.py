@@ -44,6 +44,7 @@ class Launcher:
                 )
             return False
         resume = state.resume = point.resume
+        state.first_generation = state.first_generation or point.generation
         if not resume.snapshot:
             state.saved_step, state.durable_at = point.saved_step, now
         elif point.saved_step or not state.generation:
@@ -59,7 +60,7 @@ class Launcher:
             copied=state.copied_snapshot if resume.snapshot else None,
             run=state.order.run.id,
             saved_step=state.saved_step,
-            inherited=not state.furthest_step,
+            inherited=resume.generation < state.first_generation,
             peers=tuple(
                 (_address_of(nodes, i), each.snapshot_port) for i, each in enumerate(nodes)
             ),

@@ -115,6 +115,8 @@ class ControllerState(BaseModel, extra="forbid"):
     damaged_snapshots: list[SnapshotId] = []
     failed_starts: list[SnapshotId] = []
     """A snapshot, once for each generation that loaded it and could not make a step."""
+    first_generation: int = 0
+    """Of this supervisor. Older snapshots may be from another command."""
     moved_generation: int = 0
     """That of the latest live move. The workers' own still scopes their keys and their fence."""
     reason: str = "start"

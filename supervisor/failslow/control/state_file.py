@@ -131,7 +131,8 @@ def _look_back(job: Job, store: CheckpointStore, earlier: RunState | None) -> In
     asked = argument(job.script, "--ckpt-step") or ""
     return Inheritance(
         beyond_tracker=tuple(SnapshotId(each.generation, each.step) for each in manifests),
-        asked_step=int(asked) if asked.isdecimal() else None,
+        # Megatron ignores 0.
+        asked_step=(int(asked) or None) if asked.isdecimal() else None,
         stored=tuple(stored),
         stored_steps=tuple(store.snapshot_steps()),
         saved_step=saved_step,

@@ -88,7 +88,7 @@ class Launch(Message):
     saved_step: int = 0
     """That of the checkpoint which the state to resume from descends from."""
     inherited: bool = False
-    """No step has been made under this command, so that state may be from another."""
+    """That state may be from an earlier start, and so from another command."""
 
 
 class RunIdentity(Message):

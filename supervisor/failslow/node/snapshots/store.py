@@ -1,6 +1,7 @@
 """Write this node's share of a snapshot to the checkpoint folder, in a thread of its own."""
 
 import functools
+import operator
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -16,6 +17,7 @@ from failslow.system.background import Background
 log = structlog.get_logger()
 
 _RETRY_SECONDS = 2
+_ID = operator.attrgetter("snapshot")
 
 
 def in_storing_order(parts: Mapping[Path, Part], wanted: Holding | None) -> dict[Path, Part]:
@@ -31,6 +33,9 @@ def in_storing_order(parts: Mapping[Path, Part], wanted: Holding | None) -> dict
         and (not wanted or part.snapshot == wanted.snapshot)
         and (not wanted or not part.is_copy or part.rank in wanted.copies)
     }
+    # A step has one folder, so of two generations that have made it the later counts.
+    latest = {part.snapshot.step: part.snapshot for part in sorted(chosen.values(), key=_ID)}
+    chosen = {path: part for path, part in chosen.items() if part.snapshot in latest.values()}
     own = {part.snapshot for part in chosen.values() if not part.is_copy}
     both = own & {part.snapshot for part in chosen.values() if part.is_copy}
 
@@ -84,8 +89,8 @@ class SnapshotStore:
         if not parts:
             return
         first = next(iter(parts.values()))
-        named = CheckpointStore(self._checkpoints).run_id()
-        # With node 0 gone, a folder that has been emptied is meant for a new run.
-        foreign = named != first.origin.run and bool(named or (self.was_shared and not wanted))
+        # With node 0 gone, the folder may have been emptied, or given to a new run.
+        foreign = not wanted and self.was_shared
+        foreign = foreign and CheckpointStore(self._checkpoints).run_id() != first.origin.run
         folder = snapshots.store(parts, self._checkpoints, node, foreign)
         log.info(f"This node's share of the snapshot of step {first.snapshot.step} is in {folder}")

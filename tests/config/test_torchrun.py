@@ -168,3 +168,12 @@ def test_a_rank_that_torchrun_would_ignore_gives_way_to_sruns(backend, started, 
 def test_what_cannot_work_is_refused_with_the_fix(line, advice):
     done = attempt(line)
     assert done.exit_code == 2 and advice in done.output
+
+
+def test_a_job_with_another_id_has_another_command():
+    def digest(flags, environ):
+        return resolve(flags, environ, None, ["train.py"], lambda _: 0).command_digest()
+
+    starts = [({}, {}), ({"rdzv_id": "a"}, {}), ({"rdzv_id": "b"}, {}), ({}, {"SLURM_JOB_ID": "7"})]
+    assert len({digest(*start) for start in starts * 2}) == len(starts)
+    assert digest({}, {"PET_RDZV_ID": "a"}) == digest({"rdzv_id": "a"}, {})

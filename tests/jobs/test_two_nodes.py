@@ -129,6 +129,19 @@ def test_a_folder_that_was_emptied_gets_no_snapshot_that_a_start_would_find(node
     assert list(tmp_path.glob("shared/snapshot_*.run-*/node1/*.json"))
 
 
+def test_a_job_that_lost_node_0_before_any_copy_or_save_starts_over(node, tmp_path):
+    flags = ("--ckpt-dir", tmp_path / "shared", "--snapshot-rate", 0.01)
+    first, waiting = node(0, *flags), node(1, *flags)
+    first.wait_running(step=8)
+    first.kill()
+    waiting.process.terminate()
+    waiting.process.wait()
+    assert snapshots.stored_steps(tmp_path / "shared")
+    again, _ = node(0, *flags, name="again"), node(1, *flags)
+    again.wait_for(lambda: list(tmp_path.glob("shared/snapshot_*.set-aside-*/node1")))
+    assert again.events("generation_started")[0]["source"] == "nothing"
+
+
 def test_a_slow_copy_delays_no_snapshot_and_still_makes_up_for_a_node(node, reference):
     slow_copies = ("--snapshot-rate", 0.2)
     first, second = node(0, *slow_copies), node(1, *slow_copies)

@@ -160,6 +160,9 @@ class Disk:
             found += holdings([part for place, part in self.stored.items() if place[:2] == first])
         return found
 
+    def has_first_share(self, step):
+        return any(place[:2] == (step, 0) for place in self.stored)
+
     def set_snapshot_aside(self, step):
         self._write()
         self.snapshots_aside += [self.stored.pop(p) for p in list(self.stored) if p[0] == step]

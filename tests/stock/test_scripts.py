@@ -286,3 +286,12 @@ def test_the_progress_log_and_non_persistent_saves_outlast_a_read_only_folder(di
     job.advance(9)
     job.stop()
     assert starts(job) == [0]
+
+
+@on_checkout
+def test_a_job_without_save_does_not_say_that_it_saves(start):
+    job = start(*ONE)
+    job.wait_running(step=2)
+    job.process.terminate()
+    said = job.wait_for_event("stop_requested")["message"]
+    assert "saving" not in said and "no --save" in said

@@ -42,6 +42,8 @@ class Job(BaseModel, frozen=True):
     """How the cluster was read and what was chosen automatically, to be announced."""
     shared_gpus: int = 0
     """How many GPUs this node's ranks take turns on; 0 if each rank has its own."""
+    launch_ids: tuple[str, ...] = ()
+    """What the operator or the scheduler calls this job."""
 
     @property
     def saves_in_folder(self) -> bool:
@@ -52,7 +54,8 @@ class Job(BaseModel, frozen=True):
     def command_digest(self) -> str:
         """Equal for two starts of one command, from whichever folder."""
         folders = (self.settings.ckpt_dir, self.settings.logdir)
-        words = repr((self.fingerprint(), self.comparable_arguments(), self.trainer, folders))
+        command = (self.fingerprint(), self.comparable_arguments(), self.trainer)
+        words = repr((*command, folders, self.launch_ids))
         return hashlib.sha256(words.encode()).hexdigest()
 
     def model_identity(self) -> dict[str, Any]:
@@ -166,6 +169,10 @@ def resolve(
         ckpt_dir=ckpt_dir or logdir / "checkpoints",
         notes=tuple(notes),
         shared_gpus=shared_gpus,
+        launch_ids=(
+            str(flags.get("rdzv_id") or environ.get("PET_RDZV_ID", "")),
+            environ.get("SLURM_JOB_ID", ""),
+        ),
     )
 
 

@@ -17,7 +17,7 @@ _RENDEZVOUS = "node 0 hosts the rendezvous, and --join-timeout limits the wait f
 _IGNORED = {
     "rdzv_backend": _RENDEZVOUS,
     "rdzv_conf": _RENDEZVOUS,
-    "rdzv_id": "jobs that share a node 0 are told apart by --redis-port",
+    "rdzv_id": "jobs that run at once on one node 0 are told apart by --redis-port",
     "local_addr": "a node uses its address on the way to --master-addr",
     "monitor_interval": "a worker's exit is seen at once",
     "role": "all ranks have the role `default`",

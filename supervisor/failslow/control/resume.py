@@ -85,7 +85,8 @@ def loaded_step(store: CheckpointStore, step: int, asked: int | None) -> int:
 def refuse_to_start_over(store: CheckpointStore, passed_over: Collection[int]) -> None:
     """Call when there is no checkpoint, and no snapshot is usable."""
     for step in store.snapshot_steps():
-        if step not in passed_over:
+        # Without node 0's share it is what the others could save of a job that lost node 0 early.
+        if step not in passed_over and store.has_first_share(step):
             raise NothingToResume(
                 f"The snapshot in {stored(store.folder, step)} is incomplete, damaged or makes no "
                 "step, and there is no checkpoint. It is kept. Move it away to start from step 0"

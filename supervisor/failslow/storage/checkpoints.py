@@ -186,6 +186,9 @@ class CheckpointStore:
     def snapshot_steps(self) -> list[int]:
         return snapshots.stored_steps(self.folder)
 
+    def has_first_share(self, step: int) -> bool:
+        return snapshots.stored_on(self.folder, step, 0).exists()
+
     def set_snapshot_aside(self, step: int) -> Path:
         return snapshots.set_aside(self.folder, step)
 

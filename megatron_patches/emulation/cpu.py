@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from megatron_patches.emulation import heap, packages
+from megatron_patches.emulation import gloo, heap, packages
 from megatron_patches.patching.functions import replace
 from megatron_patches.patching.import_hook import after_import
 
@@ -102,6 +102,7 @@ def redirect_cuda() -> None:
     _mend("transformer.moe.token_dispatcher", _allow_experts)
     _mend("transformer.torch_norm", _complete_norms)
     heap.keep_freed_memory()
+    gloo.use_one_thread_per_group()
 
 
 def _mend(module: str, mend: Callable[[Any], object]) -> None:

@@ -73,7 +73,7 @@ def membership():
     membership = NodeMembership(job, "a", (), 0)
     for agent, node in (("a", 0), ("b", 1)):
         membership.hear(status(agent, node), 0)
-    membership.admit(0, vacancies_open=True)
+    membership.admit(0, vacancies_open=True, run="run")
     return membership
 
 
@@ -81,14 +81,14 @@ def test_a_newcomer_replaces_a_silent_node_which_is_then_sent_away(membership):
     for now in (5, 11):
         assert membership.members == ["a", "b"]
         membership.hear(status("c", 1), now)
-        membership.admit(now, vacancies_open=True)
+        membership.admit(now, vacancies_open=True, run="run")
     assert membership.members == ["a", "c"] and list(membership.dismissed) == ["b"]
 
 
 def test_a_newcomer_is_turned_away_from_a_node_that_still_speaks(membership):
     membership.hear(status("c", 1), 1)
     membership.hear(status("b", 1), 4)
-    membership.admit(4, vacancies_open=False)
+    membership.admit(4, vacancies_open=False, run="run")
     assert membership.members == ["a", "b"] and membership.dismissed["c"][0] == 2
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from failslow.config.job import DEFAULT_MAX_RESTARTS, Job
 from failslow.control.state import ControllerState, Divergence
+from failslow.protocol.orders import Resume
 from failslow.protocol.reports import Failure, Stopped
 
 _LONGEST_BACK_OFF_SECONDS = 60
@@ -149,8 +150,7 @@ def after_divergence(job: Job, state: ControllerState, found: Divergence) -> Rec
 
 def _checkpoint_to_replay(job: Job, state: ControllerState, found: Divergence) -> int | None:
     """Weights can be wrong for some steps before they overflow, and so spoil every snapshot."""
-    assert state.order.launch
-    resume = state.order.launch.resume
+    resume = state.order.launch.resume if state.order.launch else Resume()
     suspect = {
         "snapshot": True,
         # With no snapshots, a replay that fails too would have cost the hand-over's steps.

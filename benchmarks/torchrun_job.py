@@ -47,7 +47,10 @@ def torchrun(
     # With a shared store, restarted ranks would read the keys of the attempt before.
     env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     command = [BIN / "torchrun", "--standalone", "--local-addr=127.0.0.1", "--max-restarts=99"]
-    command += [f"--nproc-per-node={job.nproc_per_node}", "-m", "megatron_patches.adapters.bundled"]
+    command += [
+        f"--nproc-per-node={job.nproc_per_node}",
+        str(Path(__file__).with_name("bundled_alone.py")),
+    ]
     with (
         (folder / "log").open("ab") as log,
         subprocess.Popen(command, env=env, stdout=log, stderr=log) as process,

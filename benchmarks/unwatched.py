@@ -11,7 +11,7 @@ from pathlib import Path
 device, *sys.argv = sys.argv[1:]
 sys.path[0] = str(Path(sys.argv[0]).parent)
 if device == "cpu":
-    from megatron_patches.emulation.cpu import redirect_cuda
+    from megatron_patches.emulation.cpu import prepare_megatron_lm, redirect_cuda
 
     redirect_cuda()
 
@@ -19,7 +19,7 @@ from megatron_patches.adapters.megatron_lm import repairs  # noqa: E402
 
 repairs.use_installed_helpers()
 if device == "cpu":
-    repairs.run_on_cpu()
+    prepare_megatron_lm()
     initialize = repairs.training.initialize_megatron
     repairs.training.initialize_megatron = functools.partial(initialize, allow_no_cuda=True)
 runpy.run_path(sys.argv[0], run_name="__main__")

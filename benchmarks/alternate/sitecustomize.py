@@ -9,16 +9,16 @@ import time
 
 
 def alternate():
-    if "megatron_patches.adapters.bundled.run" not in sys.modules:
+    if "megatron_patches.adapters.bundled.trainer" not in sys.modules:
         return
     import torch.distributed as dist
     from megatron.core.pipeline_parallel import schedules
 
-    from megatron_patches.adapters.bundled.run import Run
+    from megatron_patches.adapters.bundled.trainer import BundledTrainer
 
     owners = (dist.ProcessGroup, dist.Work, schedules)
     bare = [(owner, name, value) for owner in owners for name, value in vars(owner).items()]
-    train_step, patches = Run._train_step, []
+    train_step, patches = BundledTrainer._train_step, []
 
     def find_patches(trainer):
         for owner, name, value in bare:
@@ -35,7 +35,7 @@ def alternate():
     def timed_step(trainer):
         if not patches:
             find_patches(trainer)
-        measured = trainer._step % 4 in (0, 3)
+        measured = trainer.step % 4 in (0, 3)
         for owner, name, *versions in patches:
             setattr(owner, name, versions[measured])
         began = time.thread_time()
@@ -44,7 +44,7 @@ def alternate():
         with open(os.path.join(os.environ["STEP_COSTS"], os.environ["RANK"]), "a") as file:
             file.write(f"{int(measured)} {spent_ms}\n")
 
-    Run._train_step = timed_step
+    BundledTrainer._train_step = timed_step
 
 
 os.register_at_fork(after_in_child=alternate)

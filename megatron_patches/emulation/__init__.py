@@ -1,1 +1,1 @@
-"""Standing in for a GPU, and for a faulty one."""
+"""Megatron on a CPU. Only `entry/adapters.py` imports it."""

@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 
-from megatron_patches.emulation import gloo, heap, packages
-from megatron_patches.patching.functions import replace
+from failslow.system import heap
+from megatron_patches.emulation import gloo, packages
+from megatron_patches.patching.functions import replace, returning
 from megatron_patches.patching.import_hook import after_import
 
 _FACTORIES = (
@@ -57,10 +58,6 @@ def _on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
         return function(*args, **kwargs)
 
     return redirected
-
-
-def returning(value: Any) -> Callable[..., Any]:
-    return lambda *args, **kwargs: value
 
 
 @functools.cache
@@ -170,3 +167,18 @@ def report_one_device() -> None:
         setattr(cuda, f"memory_{name}", returning(0))
         setattr(cuda, f"max_memory_{name}", returning(0))
     cuda.device_memory_used = returning(0)
+
+
+def prepare_megatron_lm() -> None:
+    """Call once `megatron.training` has been imported."""
+    from megatron.training import initialize, training
+
+    redirect_cuda()
+    report_one_device()
+    # The script may have imported Megatron, and so marked functions for compiling, before that.
+    torch.compiler.set_stance("force_eager")
+    for name in ("set_jit_fusion_options", "warmup_training_kernels"):
+        if hasattr(training, name):
+            setattr(training, name, returning(None))
+    if hasattr(initialize, "fused_kernels"):
+        initialize.fused_kernels.load = returning(None)

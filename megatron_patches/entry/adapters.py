@@ -13,7 +13,7 @@ def preload_bundled(device: str) -> Callable[[], object]:
     _emulate_cuda(device)
     # megatron-core spends a second on importing it, where it is installed. Our ranks never use it.
     sys.modules["wandb"] = None  # type: ignore[assignment]
-    from megatron_patches.adapters.bundled.run import train
+    from megatron_patches.adapters.bundled.trainer import train
 
     del sys.modules["wandb"]
     return train
@@ -24,7 +24,16 @@ def expect_megatron_lm(device: str, await_rank: Callable[[], None] = lambda: Non
     if device == "cpu":
         avoid_gpu_code()
     after_import("torch", lambda: _emulate_cuda(device), in_forks=True)
-    after_import("megatron.training", lambda: megatron_lm.install(await_rank), in_forks=True)
+    after_import("megatron.training", lambda: install_megatron_lm(await_rank), in_forks=True)
+
+
+def install_megatron_lm(await_rank: Callable[[], None] = lambda: None) -> None:
+    def on_cpu() -> None:
+        from megatron_patches.emulation.cpu import prepare_megatron_lm
+
+        prepare_megatron_lm()
+
+    megatron_lm.install(await_rank, on_cpu)
 
 
 def install_pytorch() -> None:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from failslow.system import signals
-from megatron_patches.adapters import megatron_lm
 from megatron_patches.entry import adapters
 from megatron_patches.patching.import_hook import after_import
 
@@ -30,4 +29,4 @@ def prepare(job: dict[str, Any]) -> None:
     if job["kind"] == "megatron":
         adapters.expect_megatron_lm(job["device"])
     else:
-        after_import("megatron.training", megatron_lm.install)
+        after_import("megatron.training", adapters.install_megatron_lm)

@@ -24,6 +24,10 @@ def require(owner: Any, name: str, *parameters: str) -> Callable[..., Any]:
     return function
 
 
+def returning(value: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: value
+
+
 def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     require(owner, name)
     setattr(owner, name, replacement)

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import NoReturn
 
 from failslow.protocol import events
-from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.orders import Directives, Move, Stop
 from failslow.protocol.reports import Diverged, Notice, Phase, Stopped
 from failslow.protocol.worker_messages import PhaseChange, Ready, StepReport
@@ -21,11 +20,11 @@ from megatron_patches.distributed.collectives import (
     unrecorded,
     wait_until_all_are_through,
 )
-from megatron_patches.emulation.drill import Drills
 from megatron_patches.profiling.hardware_test import run_test
 from megatron_patches.profiling.stopwatch import Stopwatch
 from megatron_patches.profiling.trace import Trace
 from megatron_patches.runtime.channel import Channel
+from megatron_patches.runtime.drills import DrillPacer
 
 # Long enough for a refusal to reach the controller, and for it to take its order back.
 _SECONDS_AFTER_A_DECLINE = 2
@@ -54,7 +53,7 @@ class Session:
         """The step under way is like any other."""
         job = assignment.job
         self.stopwatch = Stopwatch(job.device, job.nproc_per_node)
-        self.drills = Drills(assignment, channel.rank)
+        self.drills = DrillPacer(assignment, channel.rank)
         self._trace = Trace(assignment, channel.rank)
         self._save_seconds = save_seconds
         self._next_save_at = time.monotonic() + (save_seconds or math.inf)
@@ -73,11 +72,9 @@ class Session:
         for number in WORKER_STOP_SIGNALS:
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
 
-    def ready(
-        self, trainer_info: TrainerInfo, layers: tuple[int, ...] = (), state_bytes: int = 0
-    ) -> None:
+    def ready(self, ready: Ready) -> None:
         """Set-up is over. Look at `stop` before the first step."""
-        self.channel.send(Ready(trainer_info=trainer_info, layers=layers, state_bytes=state_bytes))
+        self.channel.send(ready)
         self._cast()
         self._agree()
         self._start_clock()
@@ -127,6 +124,17 @@ class Session:
         """Add to the job's event log, and show it to the operator."""
         self.channel.send(Notice.of(event, warning))
 
+    def notice_once(self, event: events.Event, warning: bool = False) -> None:
+        """For what all ranks find."""
+        if self.channel.rank == 0:
+            self.notice(event, warning)
+
+    def say(self, event: events.Event, warning: bool = False) -> None:
+        """The same, and in the workers' output too."""
+        if self.channel.rank == 0:
+            print(f"failslow: {event.message}", flush=True)
+        self.notice_once(event, warning)
+
     def save_soon(self) -> None:
         self._next_save_at = 0
 
@@ -149,9 +157,8 @@ class Session:
         self.stop, self._signalled = Stop.NO, False
         self._deaf_until = time.monotonic() + _SECONDS_AFTER_A_DECLINE
         self._recast()
-        if self.channel.rank == 0:
-            message = f"Step {step} could not be saved: {problem}"
-            self.notice(events.StopDeclined(message, step=step))
+        message = f"Step {step} could not be saved: {problem}"
+        self.notice_once(events.StopDeclined(message, step=step))
 
     def report_stopped(self, stopped: Stopped) -> None:
         """Tell the agent that this rank's state is where `stopped` says, and wait for the rest."""

@@ -73,20 +73,19 @@ class Publisher:
     def staged(self, step: int) -> Path:
         return self.staging / self.store.path(step).name
 
-    def verify(self, step: int) -> Manifest:
+    def verify(self, step: int) -> None:
         def warn(error: OSError) -> None:
             self._session.notice(
                 events.StorageFailed(f"Waiting for the checkpoint folder: {error}")
             )
 
         try:
-            manifest = patiently(lambda: self._verify_own_share(step), warn)
+            patiently(lambda: self._verify_own_share(step), warn)
         except OSError as error:
             raise StorageError(f"The checkpoint of step {step} cannot be read: {error}") from error
         on_any_rank(False)
-        return manifest
 
-    def _verify_own_share(self, step: int) -> Manifest:
+    def _verify_own_share(self, step: int) -> None:
         folder, manifest = self.store.path(step), self.store.read_manifest(step)
         if manifest is None:
             # The controller has just read it, so it is this node that does not see it now.
@@ -95,7 +94,6 @@ class Publisher:
             file, saved = folder / name, manifest.files[name]
             if saved.crc32 is not None and checksum(file) != saved:
                 raise StateError(f"{file} is not as it was saved")
-        return manifest
 
     def write(self, step: int, state_bytes: int, save: Callable[[], object]) -> str | None:
         """`save` writes this rank's part of `staged(step)`, which adds about `state_bytes`."""
@@ -207,14 +205,14 @@ class Publisher:
             shutil.rmtree(self._witness, ignore_errors=True)
         if not problem and self._launch.shared_checkpoints:
             self._session.saved_step = step
-        if dist.get_rank() == 0 and problem:
+        if problem:
             message = (
                 f"The checkpoint of step {step} could not be saved: {problem}. Training goes on, "
                 "and it is tried again"
             )
-            self._session.notice(events.CheckpointFailed(message, step=step))
-        elif dist.get_rank() == 0:
-            self._session.notice(
+            self._session.notice_once(events.CheckpointFailed(message, step=step))
+        else:
+            self._session.notice_once(
                 events.CheckpointSaved(f"Saved step {step}", step=step, seconds=seconds)
             )
         self._session.note_save(bool(problem), seconds)

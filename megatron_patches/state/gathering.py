@@ -11,7 +11,7 @@ import torch.distributed as dist
 from failslow.protocol.worker_messages import Assignment
 from megatron_patches.distributed.collectives import gather_json
 from megatron_patches.runtime.channel import StateError
-from megatron_patches.state.routing import Span, Transfer, route_available
+from megatron_patches.state.routing import Span, Transfer, route
 from megatron_patches.state.shards import ShardSet
 from megatron_patches.state.transports.memory_folder import MemoryFolder
 from megatron_patches.state.transports.process_group import ProcessGroup
@@ -65,8 +65,8 @@ def _route(
     rank, topology = dist.get_rank(), assignment.launch.topology
     stage_size = topology.world_size // topology.pp
     pipeline = {other: spans for other, spans in have.items() if not (other - rank) % stage_size}
-    near, gaps = route_available(pipeline, {rank: wanted}, assignment.node_of)
-    far, gaps = route_available(have, gaps, assignment.node_of)
+    near, gaps = route(pipeline, {rank: wanted}, assignment.node_of)
+    far, gaps = route(have, gaps, assignment.node_of)
     return near + far, gaps.get(rank, [])
 
 

@@ -13,9 +13,9 @@ import torch
 from failslow.protocol.reports import MoveFailed
 from failslow.protocol.snapshots import Origin
 from failslow.protocol.worker_messages import PhaseChange, SnapshotTaken
+from failslow.system import heap
 from megatron_patches.distributed.collectives import gather_json, on_any_rank, total
 from megatron_patches.distributed.topology import megatron_topology
-from megatron_patches.emulation import heap
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.runtime.session import Session
 from megatron_patches.state.lineage import SHAPES, Lineage, as_definition

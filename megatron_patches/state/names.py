@@ -21,7 +21,7 @@ from megatron_patches.state.shards import Shard
 RECOMPUTED = re.compile(r"(^|_)(inv_freq|freqs|mask|cached?|cos|sin)(_|$)")
 
 
-class Part(NamedTuple):
+class Holders(NamedTuple):
     """Which part of a tensor this rank holds, how many replicas hold it, and which this one is."""
 
     name: str
@@ -35,7 +35,7 @@ class Place(NamedTuple):
     module: torch.nn.Module
     path: str
     """Empty, or it ends with a dot."""
-    part: Part
+    part: Holders
     layer: str
     """The path of the layer that it moves with. Empty for what belongs to none."""
     chunk: int
@@ -96,14 +96,14 @@ def _module_shards(place: Place) -> Iterator[Shard]:
             yield place.own(key, buffer)
 
 
-def _holders(weight: torch.Tensor, part: Part) -> Part:
+def _holders(weight: torch.Tensor, part: Holders) -> Holders:
     if not getattr(weight, "allreduce", True):
         return _expert_part()
     if part.name.startswith("ep"):
         # Without expert parallelism, 0.16 averages an expert's gradients only over the dense
         # replicas, so its copies on tensor-parallel ranks drift apart.
         dense = _dense_part()
-        return Part(f"{dense.name}.{part.name}", min(dense.copies, part.copies), dense.replica)
+        return Holders(f"{dense.name}.{part.name}", min(dense.copies, part.copies), dense.replica)
     return part
 
 
@@ -128,15 +128,15 @@ def _chunk_places(model: torch.nn.Module, chunk: int) -> Iterator[Place]:
         yield Place(module, path, expert if local.startswith(experts) else dense, layer, chunk)
 
 
-def _dense_part() -> Part:
+def _dense_part() -> Holders:
     tp = f"{ranks.get_tensor_model_parallel_rank()}of{ranks.get_tensor_model_parallel_world_size()}"
     replicas = ranks.get_data_parallel_group(with_context_parallel=True)
-    return Part(f"tp{tp}", replicas.size(), replicas.rank())
+    return Holders(f"tp{tp}", replicas.size(), replicas.rank())
 
 
-def _expert_part() -> Part:
+def _expert_part() -> Holders:
     ep = f"{ranks.get_expert_model_parallel_rank()}of{ranks.get_expert_model_parallel_world_size()}"
     etp_size = ranks.get_expert_tensor_parallel_world_size()
     etp = f"{ranks.get_expert_tensor_parallel_rank()}of{etp_size}"
     replicas = ranks.get_expert_data_parallel_group()
-    return Part(f"ep{ep}.etp{etp}", replicas.size(), replicas.rank())
+    return Holders(f"ep{ep}.etp{etp}", replicas.size(), replicas.rank())

@@ -1,8 +1,11 @@
 """Work out who sends which bytes to whom. It is pure, so any rank can route any of the names."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
+
+CHUNK_BYTES = 64 << 20
+"""Bounds the memory that a transport needs beside the state itself."""
 
 
 class Span(NamedTuple):
@@ -16,6 +19,10 @@ class Span(NamedTuple):
         """`other` has the same name."""
         start, end = max(self.start, other.start), min(self.end, other.end)
         return Span(self.name, start, end) if start < end else None
+
+    def in_chunks(self, size: int) -> Iterator["Span"]:
+        for start in range(self.start, self.end, size):
+            yield Span(self.name, start, min(self.end, start + size))
 
     def without(self, part: "Span") -> list["Span"]:
         """`part` lies within it."""
@@ -34,26 +41,13 @@ SpansByRank = Mapping[int, Sequence[Span]]
 NodeOf = Callable[[int], int]
 
 
-class GapError(Exception):
-    """A rank wants bytes that no rank has."""
-
-    def __init__(self, rank: int, span: Span) -> None:
-        super().__init__(f"rank {rank} lacks bytes {span.start} to {span.end} of {span.name}")
-        self.rank, self.span = rank, span
-
-
-def route(have: SpansByRank, want: SpansByRank, node_of: NodeOf) -> list[Transfer]:
-    """Bring every wanted byte once, from the same rank, else the same node, else another node."""
-    transfers, gaps = route_available(have, want, node_of)
-    for rank, spans in gaps.items():
-        raise GapError(rank, spans[0])
-    return transfers
-
-
-def route_available(
+def route(
     have: SpansByRank, want: SpansByRank, node_of: NodeOf
 ) -> tuple[list[Transfer], dict[int, list[Span]]]:
-    """As `route`, where another source will be asked next. It also returns what is still wanted."""
+    """Bring each wanted byte once: from the same rank, else the same node, else another node.
+
+    It also returns what nobody has.
+    """
     holders: dict[str, list[tuple[int, Span]]] = defaultdict(list)
     for rank in sorted(have):
         for span in have[rank]:

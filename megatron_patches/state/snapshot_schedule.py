@@ -137,7 +137,9 @@ class SnapshotSchedule:
         if allotment == budget.NONE:
             return self._pause(shortage)
         if shortage and allotment != snapshots.copies.allotment:
-            self._say(events.SnapshotsReduced(f"{_GIVEN_UP[allotment]}: {shortage}"))
+            self._session.notice_once(
+                events.SnapshotsReduced(f"{_GIVEN_UP[allotment]}: {shortage}")
+            )
         snapshots.copies.allotment, self._lacked = allotment, bool(shortage)
         self.on, self._settled, self._awaits_save = True, False, False
         self._reserving = snapshots.arrange(self._needs.part)
@@ -187,11 +189,7 @@ class SnapshotSchedule:
             self._session.save_soon()
         if was_on:
             message = f"No snapshots are taken, so a crash goes back to the last checkpoint: {why}"
-            self._say(events.SnapshotsOff(message))
-
-    def _say(self, event: events.Event) -> None:
-        if self._session.channel.rank == 0:
-            self._session.notice(event)
+            self._session.notice_once(events.SnapshotsOff(message))
 
 
 def is_ready(work: Future[None]) -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-from megatron_patches.emulation.idle_time import IdleTime
 from megatron_patches.state.captures import outside_captures, watch_captures
+from megatron_patches.state.idle_time import IdleTime
 from megatron_patches.state.shards import Shard, ShardSet
 from megatron_patches.state.snapshot_header import Sums
 from megatron_patches.state.transports.memory_folder import MemoryFolder, Pace

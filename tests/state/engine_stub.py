@@ -16,7 +16,8 @@ from unittest import mock
 
 import torch
 
-from megatron_patches.emulation.cpu import redirect_cuda, returning
+from megatron_patches.emulation.cpu import redirect_cuda
+from megatron_patches.patching.functions import returning
 
 # Relative, since a Megatron checkout on the path has a package `tests` too.
 from . import engine_kernels

@@ -84,7 +84,9 @@ def write_format_1(state, snapshot, memory_folder):
     header = Shard(f"rank{rank}/header", 0, torch.tensor([checksum(shards), len(record), 1]))
     part = Part(format=1, snapshot=snapshot, rank=rank, world_size=dist.get_world_size())
     buffer = Buffer(files.in_memory(memory_folder) / f"own-{rank}-old.bin")
-    MemoryFolder(part, buffer).offer(ShardSet([header, *shards]))
+    offer = MemoryFolder(part, buffer).lay_out(ShardSet([header, *shards]))
+    offer.copy()
+    offer.publish()
     dist.barrier()
 
 

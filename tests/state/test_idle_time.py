@@ -2,7 +2,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from megatron_patches.emulation import idle_time
+from megatron_patches.state import idle_time
 
 
 class Clocks:

@@ -3,9 +3,7 @@
 import random
 from collections import Counter
 
-import pytest
-
-from megatron_patches.state.routing import GapError, Span, Transfer, route, route_available
+from megatron_patches.state.routing import Span, Transfer, route
 
 NAMES, LENGTH, SEEDS = "abc", 24, range(400)
 
@@ -41,7 +39,7 @@ def lies_in_one(part, spans):
 def test_every_byte_that_is_held_arrives_once_and_the_rest_is_named():
     for seed in SEEDS:
         have, want, node_of = random_case(seed)
-        transfers, gaps = route_available(have, want, node_of)
+        transfers, gaps = route(have, want, node_of)
         held = {byte for spans in have.values() for byte in each_byte(spans)}
         for rank, spans in want.items():
             arrived = each_byte(t.span for t in transfers if t.receiver == rank)
@@ -56,28 +54,12 @@ def test_every_byte_comes_from_the_nearest_holder():
     for seed in SEEDS:
         have, want, node_of = random_case(seed)
         held = {rank: set(each_byte(spans)) for rank, spans in have.items()}
-        for sender, receiver, span in route_available(have, want, node_of)[0]:
+        for sender, receiver, span in route(have, want, node_of)[0]:
             far = {r: (r != receiver) + (node_of(r) != node_of(receiver)) for r in have}
             seen[far[sender]] += 1
             for byte in each_byte([span]):
                 assert far[sender] == min(far[r] for r in have if byte in held[r]), seed
     assert min(seen[distance] for distance in range(3)) > 100
-
-
-def test_a_gap_is_an_error_that_names_it():
-    whole = 0
-    for seed in SEEDS:
-        have, want, node_of = random_case(seed)
-        held = {byte for spans in have.values() for byte in each_byte(spans)}
-        if all(held.issuperset(each_byte(spans)) for spans in want.values()):
-            whole += 1
-            assert route(have, want, node_of) == route_available(have, want, node_of)[0]
-            continue
-        with pytest.raises(GapError) as raised:
-            route(have, want, node_of)
-        gap = raised.value
-        assert lies_in_one(gap.span, want[gap.rank]) and held.isdisjoint(each_byte([gap.span]))
-    assert 50 < whole < len(SEEDS) - 50
 
 
 def test_names_can_be_routed_apart_and_in_any_order_of_ranks():
@@ -87,13 +69,13 @@ def test_names_can_be_routed_apart_and_in_any_order_of_ranks():
 
     for seed in SEEDS[1::2]:
         have, want, node_of = random_case(seed)
-        apart = [t for name in NAMES for t in route(only(name, have), only(name, want), node_of)]
-        assert sorted(apart) == sorted(route(have, want, node_of)), seed
+        apart = [t for name in NAMES for t in route(only(name, have), only(name, want), node_of)[0]]
+        assert sorted(apart) == sorted(route(have, want, node_of)[0]), seed
 
 
 def test_replicas_share_the_sending_of_a_layer_that_moves():
     layer = Span("layer", 0, 100)
     have = {rank: [layer] for rank in range(0, 16, 2)}
     want = {rank + 16: [layer] for rank in have}
-    transfers = route(have, want, lambda rank: rank // 8)
+    transfers, _ = route(have, want, lambda rank: rank // 8)
     assert transfers == [Transfer(rank, rank + 16, layer) for rank in have]

@@ -37,6 +37,14 @@ def divided(tensors, rng):
     return shards
 
 
+def offer(transport, shards):
+    if isinstance(transport, ProcessGroup):
+        return transport.offer(shards)
+    laid_out = transport.lay_out(shards)
+    laid_out.copy()
+    laid_out.publish()
+
+
 def exchange(rank, make, folder):
     class Watched(ShardSet):
         def read(self, span):
@@ -54,14 +62,15 @@ def exchange(rank, make, folder):
         for shards in new.values():
             shards += odd
         have, want = ({r: ShardSet(s).spans() for r, s in side.items()} for side in (old, new))
-        transfers = route(have, want, lambda each: each // 2)
+        transfers, gaps = route(have, want, lambda each: each // 2)
+        assert not gaps
         own = [transfer for transfer in transfers if rank in transfer[:2]]
         rng.seed(rank)
         rng.shuffle(own)
         blank = [shard._replace(tensor=torch.zeros_like(shard.tensor)) for shard in new[rank]]
 
         transport = make(folder / str(seed), rank)
-        transport.offer(Watched(old[rank]))
+        offer(transport, Watched(old[rank]))
         dist.barrier()
         transport.fetch(own if seed else transfers, ShardSet(blank))
         for filled, expected in zip(blank, new[rank], strict=True):

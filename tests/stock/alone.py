@@ -25,7 +25,7 @@ if __name__ == "__main__":
 
     from megatron_patches.adapters.megatron_lm import repairs
 
-    repairs.run_on_cpu()
+    cpu.prepare_megatron_lm()
     repairs.use_installed_helpers()
     repairs.mend_distributed_optimizer(wrap)
     initialize = training.initialize_megatron

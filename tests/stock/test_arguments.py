@@ -12,7 +12,7 @@ from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Man
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
 from megatron_patches.adapters.megatron_lm.arguments import Arguments
-from megatron_patches.adapters.megatron_lm.remedies import describe
+from megatron_patches.training.features import Configs
 from tests.stock.jobs import OWN_SCRIPT
 
 DEFAULTS = {
@@ -58,6 +58,10 @@ def prepare(tmp_path):
     return run
 
 
+def features(arguments):
+    return arguments.features().with_configs(Configs(arguments.args))
+
+
 def checkpoint(folder, step, ours=True, ckpt_step=None):
     path = CheckpointStore(folder).path(step)
     path.mkdir()
@@ -72,7 +76,7 @@ def checkpoint(folder, step, ours=True, ckpt_step=None):
 def test_on_a_gpu_only_the_layout_is_added(prepare):
     arguments = prepare(use_distributed_optimizer=True)
     assert arguments.added == ["--pipeline-model-parallel-size 2"]
-    assert not arguments.refusals
+    assert not features(arguments).refusals
 
 
 def test_on_a_cpu_only_the_flags_left_out_are_added(prepare):
@@ -113,7 +117,7 @@ def test_a_size_that_the_script_sets_in_secret_is_refused(prepare):
 
 def test_ckpt_dir_stands_in_for_save(prepare, tmp_path):
     arguments = prepare(save=None, flags={"ckpt_dir": tmp_path})
-    assert arguments.args.save == str(tmp_path) and not arguments.refusals
+    assert arguments.args.save == str(tmp_path) and not features(arguments).refusals
 
 
 def test_a_plan_replaces_the_scripts_own_split(prepare):
@@ -174,9 +178,11 @@ def test_megatrons_own_checkpoint_is_loaded_unless_the_script_names_another(prep
 )
 def test_refusals(prepare, values, refused):
     arguments = prepare(layers=(3, 5), **values)
-    assert set(arguments.refusals) == set(refused.split())
-    assert all(reason in describe(arguments.refusals) for reason in arguments.refusals.values())
-    assert arguments.wanted_layers == ((4, 4) if "repartition" in refused else (3, 5))
+    assert set(features(arguments).refusals) == set(refused.split())
+    assert all(
+        reason in features(arguments).describe() for reason in features(arguments).refusals.values()
+    )
+    assert arguments.splits.wanted == ((4, 4) if "repartition" in refused else (3, 5))
 
 
 @pytest.mark.parametrize(
@@ -213,7 +219,7 @@ def test_only_the_transformer_layers_of_a_layout_move(prepare, values, layers, l
     ],
 )
 def test_the_scripts_own_split_is_known_before_it_is_built(prepare, values, layers):
-    assert prepare(**values).own_layers == layers
+    assert prepare(**values).splits.own == layers
 
 
 @pytest.mark.parametrize(
@@ -221,7 +227,7 @@ def test_the_scripts_own_split_is_known_before_it_is_built(prepare, values, laye
 )
 def test_a_job_with_tied_checkpoints_loads_them_at_its_own_split(prepare, resume, built):
     arguments = prepare(layers=(3, 5), resume=resume, use_distributed_optimizer=True)
-    assert (arguments.layers, arguments.wanted_layers) == (built, (3, 5))
+    assert (arguments.splits.first, arguments.splits.wanted) == (built, (3, 5))
 
 
 def tied(folder, layers, file="mp_rank_00_000/model_optim_rng.pt"):
@@ -238,13 +244,13 @@ def tied(folder, layers, file="mp_rank_00_000/model_optim_rng.pt"):
 @pytest.mark.parametrize("flag", ["load", "pretrained_checkpoint"])
 def test_another_runs_tied_checkpoint_is_read_at_its_split(prepare, tmp_path, flag):
     arguments = prepare(**{flag: tied(tmp_path / "old", (5, 3))}, finetune=True)
-    assert (arguments.layers, arguments.wanted_layers) == ((5, 3), (4, 4))
+    assert (arguments.splits.first, arguments.splits.wanted) == ((5, 3), (4, 4))
 
 
 def test_weights_with_global_names_load_at_any_split(prepare, tmp_path):
     folder = tied(tmp_path / "old", (5, 3), "metadata.json")
-    assert prepare(load=folder, finetune=True).layers == ()
-    assert prepare(load=folder).layers == (5, 3)
+    assert prepare(load=folder, finetune=True).splits.first == ()
+    assert prepare(load=folder).splits.first == (5, 3)
 
 
 @pytest.mark.parametrize(

@@ -164,9 +164,12 @@ def test_delayed_scaling_that_stays_within_a_replica_shifts(start):
     stopped(shift(start(2, *ENGINE, engine=True, AMAX_GROUP="tp"), "7,1", "3,5"))
 
 
-def test_a_reduction_over_replicas_that_no_argument_shows_is_refused(start):
-    job = start(2, *ENGINE, engine=True, AMAX_GROUP="all")
+@pytest.mark.parametrize(
+    ("env", "finder"), [({}, "delayed scaling"), ({"UNSEEN": "1"}, "forward or backward pass")]
+)
+def test_a_reduction_over_replicas_that_no_argument_shows_is_refused(start, env, finder):
+    job = start(2, *ENGINE, engine=True, AMAX_GROUP="all", **env)
     job.wait_running(step=2)
-    assert "reduces over replicas" in job.command("rebalance", "6,2").stderr
+    assert f"{finder} reduces over replicas" in job.command("rebalance", "6,2").stderr
     job.advance(2)
     job.stop()

@@ -1,5 +1,6 @@
 """Change Megatron's arguments as supervision needs. No change alters what the model learns."""
 
+import functools
 import re
 import shlex
 from argparse import Namespace
@@ -9,18 +10,21 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from failslow.config.job import Job
 from failslow.config.script import argument
 from failslow.errors import UserError
 from failslow.protocol.snapshots import Source
 from failslow.protocol.worker_messages import Assignment
 from failslow.storage.checkpoints import TRACKER, CheckpointStore
 from failslow.storage.files import patiently
-from megatron_patches.adapters.megatron_lm import definition, own_split, remedies
+from megatron_patches.adapters.megatron_lm import definition, own_split
 from megatron_patches.distributed.pipeline_layout import pipeline_layout
+from megatron_patches.training.features import RESTARTS, Configs, Features
+from megatron_patches.training.splits import Splits
+from megatron_patches.training.trainer import Setup
 
 # Megatron wants an interval with --save, and this one never comes.
 _NEVER = 10**9
+_NOT_KNOWN = "the script does not import pretrain itself, so its layout and --save were not known"
 _ON_CPU = (
     ("distributed_backend", "gloo", "--distributed-backend gloo"),
     ("transformer_impl", "local", "--transformer-impl local"),
@@ -51,16 +55,12 @@ _FIRST_START_ONLY = (
 )
 
 
-def fits(counts: Sequence[int], parts: int, total: int | None) -> bool:
-    """A saved plan may date from other arguments."""
-    return len(counts) == parts and sum(counts) == total and min(counts) > 0
-
-
-def flags_without_hooks(job: Job, given: Sequence[str]) -> list[str]:
+def flags_without_hooks(assignment: Assignment, given: Sequence[str]) -> list[str]:
     """What --tp, --pp and --ckpt-dir ask for, in flags that every release of Megatron has."""
+    job, topology = assignment.job, assignment.launch.topology
     wanted: dict[str, object] = {
         f"--{kind}-model-parallel-size": size
-        for kind, size in (("tensor", job.topology.tp), ("pipeline", job.topology.pp))
+        for kind, size in (("tensor", topology.tp), ("pipeline", topology.pp))
         if size > 1
     }
     if job.settings.ckpt_dir and argument(given, "--save") is None:
@@ -71,23 +71,15 @@ def flags_without_hooks(job: Job, given: Sequence[str]) -> list[str]:
 
 class Arguments:
     def __init__(self, args: Namespace, assignment: Assignment) -> None:
-        self.args, self._assignment = args, assignment
-        self._job, self._launch = assignment.job, assignment.launch
+        self.args, self._job, self._launch = args, assignment.job, assignment.launch
         self.added: list[str] = []
         self.dropped: list[str] = []
         self.need_a_gpu: list[str] = []
-        self.refusals = remedies.Refusals()
-        self.layers: tuple[int, ...] = ()
-        """The split that Megatron was told to build, if not its own."""
-        self.own_layers: tuple[int, ...] = ()
-        """The script's own split. Empty with one stage."""
+        self.ckpt_dir = self._job.ckpt_dir
+        self.splits = Splits(0)
         self._own_flags: dict[str, Any] = {}
-        """The arguments that give it."""
-        self.wanted_layers: tuple[int, ...] = ()
-        """The split to train at, which may differ from that at which the checkpoint loads."""
-        self._other_parts: list[list[str]] = []
-        self.definition: dict[str, Any] = {}
-        self.source = Source()
+        """The arguments that give the script's own split."""
+        self._source = Source()
         self.resumes_after: int | None = None
         """The step of the checkpoint of ours that Megatron was told to load."""
         self.identity = {"ckpt_step": args.ckpt_step or None}
@@ -95,11 +87,11 @@ class Arguments:
 
     def before_validation(self, defaults: Mapping[str, Any]) -> None:
         """`defaults` are the script's, for arguments that are None."""
-        args, job = self.args, self._job
+        args, job, topology = self.args, self._job, self._launch.topology
         if job.device == "cpu":
             self._adapt_to_cpu()
         if job.kind == "megatron":
-            for kind, size in (("tensor", job.topology.tp), ("pipeline", job.topology.pp)):
+            for kind, size in (("tensor", topology.tp), ("pipeline", topology.pp)):
                 name = f"{kind}_model_parallel_size"
                 if getattr(args, name) not in (1, size):
                     raise UserError(
@@ -114,63 +106,71 @@ class Arguments:
             setattr(args, name, getattr(args, name) or defaults.get(name))
         # A restart from memory must not wait for a disk.
         reads_disk = self._launch.inherited or not self._launch.resume.snapshot
-        self.source = definition.source(args, reads_disk)
+        self._source = definition.source(args, reads_disk)
         if self._launch.resume.snapshot:
             # The disk is not needed, and may not be there.
-            for name in _FIRST_START_ONLY:
-                self._drop(name)
+            self.drop_first_start_flags()
             args.load = args.load or args.save
         elif args.save:
             self._choose_checkpoint()
 
     def after_validation(self) -> None:
         args, stages = self.args, self.args.pipeline_model_parallel_size
-        self.refusals = remedies.from_arguments(args, self._assignment)
-        self.definition = definition.define(args)
+        self._definition = definition.define(args)
+        self.splits = Splits(args.num_layers or 0)
         chunks = stages * (args.virtual_pipeline_model_parallel_size or 1)
         from_memory = bool(self._launch.resume.snapshot)
         tied_to = () if from_memory else own_split.of_checkpoint(args, chunks)
         if stages == 1:
             return
-        self._other_parts = own_split.other_parts(args, chunks)
-        self.own_layers = self.wanted_layers = own = own_split.layers(args, chunks)
         names = (*own_split.FLAGS, "pipeline_model_parallel_layout")
         self._own_flags = {name: getattr(args, name) for name in names}
-        planned = self._launch.plan.layers
-        # A saved plan may date from other arguments. Only a script's own split has empty chunks.
-        fitting = (len(planned), sum(planned)) == (chunks, args.num_layers)
-        if fitting and "repartition" not in self.refusals:
-            self.wanted_layers = planned if all(planned) or not all(own) else own
-        loads_at_own = own_split.ties(args) and not from_memory
-        first = tied_to or (own if loads_at_own else self.wanted_layers)
-        if first != own:
-            stuck = "handover" in self.refusals or getattr(args, "nccl_ub", False)
+        # All but the transformer layers stays where the script put it.
+        layout = functools.partial(pipeline_layout, others=own_split.other_parts(args, chunks))
+        own = self.splits._replace(own=own_split.layers(args, chunks), layout=layout)
+        features = self.features().with_configs(Configs(args))
+        self.splits = own.following(self._launch.plan.layers, features, from_memory, tied_to)
+        if first := self.splits.first:
+            stuck = not features.can("handover") or getattr(args, "nccl_ub", False)
             if tied_to and stuck and not args.skip_train:
-                raise self.cannot_leave(first, "it cannot move its layers in memory")
-            self.layers = first
-            self._set("pipeline_model_parallel_layout", self.layout(first))
+                raise own.cannot_leave(first, "it cannot move its layers in memory")
+            self._set("pipeline_model_parallel_layout", layout(first))
             for name in own_split.FLAGS:
                 self._drop(name)
+
+    def features(self) -> Features:
+        """As far as the way that the job was started rules remedies out."""
+        job, features = self._job, Features(own_split.ties(self.args))
+        if job.kind != "megatron":
+            features.refuse((*RESTARTS, "save"), _NOT_KNOWN)
+        if not self.args.save:
+            features.refuse(["save"], "it has no --save")
+        elif not self._saves_in_ckpt_dir():
+            features.refuse(["save"], "its --save is not on its command line or in --ckpt-dir")
+        elif not self._launch.shared_checkpoints:
+            features.refuse(["save"], "its nodes do not share the --save folder")
+        if job.settings.launcher != "direct":
+            features.refuse(["reassign"], f"{job.settings.launcher} places its ranks")
+        return features
+
+    def setup(self) -> Setup:
+        return Setup(
+            self.features(),
+            self.splits,
+            self._definition,
+            self.identity,
+            self.resumes_after,
+            self._source,
+            storable=self._saves_in_ckpt_dir(),
+            configs=Configs(self.args),
+        )
 
     def with_own_split(self) -> AbstractContextManager[object]:
         """Save in this. A checkpoint holds the arguments, and they are to be the user's."""
         flags = self._own_flags
         return mock.patch.multiple(self.args, **flags) if flags else nullcontext()
 
-    def cannot_leave(self, layers: Sequence[int], why: str) -> UserError:
-        """For a checkpoint that is tied to a split other than the script's own."""
-        return UserError(
-            f"The checkpoint loads only with the layers {list(layers)}, and this job cannot go "
-            f"from there to its own: {why}. Give the script --pipeline-model-parallel-layout "
-            f"{shlex.quote(self.layout(layers))} in place of its own split."
-        )
-
-    def layout(self, layers: Sequence[int]) -> str:
-        """All but the transformer layers stays where the script put it."""
-        return pipeline_layout(layers, self._other_parts)
-
-    def before_rebuild(self, layers: tuple[int, ...]) -> None:
-        self.layers = layers
+    def drop_first_start_flags(self) -> None:
         for name in _FIRST_START_ONLY:
             self._drop(name)
 
@@ -181,6 +181,9 @@ class Arguments:
             ("Ignored on this restart", self.dropped),
         )
         return "; ".join(f"{verb}: {' '.join(flags)}" for verb, flags in changes if flags)
+
+    def _saves_in_ckpt_dir(self) -> bool:
+        return bool(self.args.save) and self.ckpt_dir.resolve() == Path(self.args.save).resolve()
 
     def _adapt_to_cpu(self) -> None:
         args = self.args
@@ -198,7 +201,7 @@ class Arguments:
     def _choose_checkpoint(self) -> None:
         args, resume = self.args, self._launch.resume
         store = CheckpointStore(Path(args.save))
-        if self._job.kind == "megatron" and remedies.saves_in_ckpt_dir(args, self._assignment):
+        if self._job.kind == "megatron" and self._saves_in_ckpt_dir():
             from_disk = resume.source == "disk"
             manifest = patiently(lambda: store.read_manifest(resume.step)) if from_disk else None
             asked = self.identity["ckpt_step"]
@@ -209,8 +212,7 @@ class Arguments:
             restarting = self._launch.generation > 1 and _tracks_a_step(store)
         if restarting:
             self._set("load", args.save)
-            for name in _FIRST_START_ONLY:
-                self._drop(name)
+            self.drop_first_start_flags()
         elif not args.load and (_tracks_a_step(store) or args.non_persistent_save_interval):
             # Megatron would start from step 0 and write over the checkpoints there.
             self._set("load", args.save)

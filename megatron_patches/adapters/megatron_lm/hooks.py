@@ -34,8 +34,8 @@ from megatron_patches.patching.hook_set import HookSet
 from megatron_patches.profiling import gloo_probe
 from megatron_patches.runtime.channel import get_channel
 
-# The functions of `training` that the run's method of the same name stands in for, each with
-# the parameters that the method relies on.
+# The functions of `training` that the trainer's `on_` methods stand in for, each with the
+# parameters that its method relies on.
 _LOOP = {
     "setup_model_and_optimizer": (),
     "load_checkpoint": (),
@@ -75,18 +75,18 @@ _ARGUMENTS_NEEDED = """
 class Hooks:
     """Making one patches Megatron. It needs no rank until `enter_worker`."""
 
-    def __init__(self, await_rank: Callable[[], None]) -> None:
-        self._await_rank = await_rank
+    def __init__(self, await_rank: Callable[[], None], on_cpu: Callable[[], None]) -> None:
+        self._await_rank, self._on_cpu = await_rank, on_cpu
         self._obstacle = ""
         self._entered = self._in_pretrain = self._stood_down = False
         self._arguments: Arguments | None = None
-        self._run: Any = None
+        self._trainer: Any = None
         self._hook_set = HookSet()
         try:
             # In an unknown release, even what these modules import may be gone.
             from megatron.training import global_vars
 
-            from megatron_patches.adapters.megatron_lm import release, repairs, run
+            from megatron_patches.adapters.megatron_lm import release, repairs, trainer
 
             for name, parameters in _LOOP.items():
                 require(training, name, *parameters)
@@ -98,7 +98,11 @@ class Hooks:
         except (PatchError, ImportError) as error:
             self._obstacle = _unexpected(error)
             return
-        self._call, self._repairs, self._new_run = release.Call, repairs, run.Run
+        self._call, self._repairs, self._new_trainer = (
+            release.Call,
+            repairs,
+            trainer.MegatronTrainer,
+        )
         self._patch()
 
     def enter_worker(self) -> None:
@@ -107,11 +111,11 @@ class Hooks:
             return
         job = get_channel().assignment.job
         if self._obstacle:
-            added = flags_without_hooks(job, sys.argv)
+            added = flags_without_hooks(get_channel().assignment, sys.argv)
             sys.argv += added
             return self._stand_down(self._obstacle, added)
         if job.device == "cpu":
-            self._repairs.run_on_cpu()
+            self._on_cpu()
             if job.settings.probe:
                 gloo_probe.install()
 
@@ -148,7 +152,7 @@ class Hooks:
         setattr(owner, name, hooked)
 
     def _in_loop(self, name: str, call: Any) -> Any:
-        return getattr(self._run, name)(call) if self._run else call.proceed()
+        return getattr(self._trainer, f"on_{name}")(call) if self._trainer else call.proceed()
 
     def _parse(self, call: Any) -> Any:
         try:
@@ -192,8 +196,8 @@ class Hooks:
         self._in_pretrain = True
         self._repairs.tolerate_progress_log_errors(self._wrap)
         result = call.proceed()
-        if self._run:
-            self._run.finish()
+        if self._trainer:
+            self._trainer.loop.finish()
         return result
 
     def _initialize(self, call: Any) -> Any:
@@ -214,7 +218,7 @@ class Hooks:
         elif unfit := _unfit_replacement():
             self._stand_down(unfit)
         elif not self._stood_down:
-            self._run = self._new_run(get_channel(), self._arguments)
+            self._trainer = self._new_trainer(get_channel(), self._arguments)
             Recorder.superseded = True
             _say_if_untested()
         return result

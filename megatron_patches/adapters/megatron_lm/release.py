@@ -109,6 +109,9 @@ def prepare_rebuild(setup: Call, layout: str) -> None:
     """
     args = global_vars.get_args()
     _set_layout(args, layout, own_split.FLAGS)
+    # Megatron keeps a save's plan there, which fits only the split that it was made for.
+    for name in ("save_strategy", "load_strategy"):
+        (setup.arguments.get("checkpointing_context") or {}).pop(name, None)
     # With it, a save's worker may keep the first model's tensors, and write those again.
     for holder in (args, checkpoint_settings()):
         holder.ckpt_assume_constant_structure = False

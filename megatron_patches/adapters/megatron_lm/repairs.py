@@ -15,11 +15,10 @@ import torch
 from megatron.core import datasets, package_info
 from megatron.core.datasets import utils as dataset_utils
 from megatron.core.optimizer import distrib_optimizer
-from megatron.training import checkpointing, initialize, training
+from megatron.training import checkpointing, training
 
 from megatron_patches.adapters.megatron_lm.release import Call
-from megatron_patches.emulation.cpu import redirect_cuda, report_one_device, returning
-from megatron_patches.patching.functions import require
+from megatron_patches.patching.functions import require, returning
 from megatron_patches.state.optimizer_shards import unchained
 
 Wrap = Callable[[Any, str, Callable[[Call], Any]], None]
@@ -33,18 +32,6 @@ def check() -> None:
         optimizer = distrib_optimizer.DistributedOptimizer
         require(optimizer, "_get_main_param_and_optimizer_states", "model_param")
         require(optimizer, "_set_main_param_and_optimizer_states", "model_param", "tensors")
-
-
-def run_on_cpu() -> None:
-    redirect_cuda()
-    report_one_device()
-    # The script may have imported Megatron, and so marked functions for compiling, before that.
-    torch.compiler.set_stance("force_eager")
-    for name in ("set_jit_fusion_options", "warmup_training_kernels"):
-        if hasattr(training, name):
-            setattr(training, name, returning(None))
-    if hasattr(initialize, "fused_kernels"):
-        initialize.fused_kernels.load = returning(None)
 
 
 def use_installed_helpers() -> None:

@@ -9,8 +9,8 @@ import torch
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 
 from megatron_patches.adapters.megatron_lm.release import Call
-from megatron_patches.runtime.divergence import is_finite
 from megatron_patches.runtime.session import Session
+from megatron_patches.training.divergence import is_finite
 
 # With these, Megatron exits after it has met a result that is not finite and run the step again.
 _RERUN_VERDICTS = {16: "it came again on the same GPU", 17: "it did not come again"}

@@ -12,6 +12,7 @@ from failslow.protocol.actions import Action
 from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
 from failslow.protocol.reports import Stopped
 from failslow.protocol.script_run import Phase, Run
+from failslow.protocol.worker_messages import Ready
 from failslow.system.signals import WORKER_STOP_SIGNALS
 from megatron_patches.adapters import pytorch
 from megatron_patches.adapters.pytorch import megatron_core
@@ -79,16 +80,14 @@ def training(step: int, total_steps: int | None, resumes: bool) -> Iterator[Run]
     run = _SupervisedRun(step, session, recorder)
     early_exit = None
     with _stop_signals_caught(session):
-        session.ready(
-            TrainerInfo(
-                topology=topology,
-                step=step,
-                total_steps=total_steps,
-                capabilities=expected_capabilities(recorder.channel.assignment.job).refined(
-                    refusals, resumes
-                ),
-            )
+        expected = expected_capabilities(recorder.channel.assignment.job)
+        info = TrainerInfo(
+            topology=topology,
+            step=step,
+            total_steps=total_steps,
+            capabilities=expected.refined(refusals, resumes),
         )
+        session.ready(Ready(trainer_info=info))
         try:
             with run.background_saves.watching():
                 yield run

@@ -13,9 +13,8 @@ from pydantic import NonNegativeInt, TypeAdapter, ValidationError
 from failslow.protocol.snapshots import Part
 from failslow.storage import snapshots
 from megatron_patches.state.buffer import Buffer
-from megatron_patches.state.routing import Span, Transfer
+from megatron_patches.state.routing import CHUNK_BYTES, Span, Transfer
 from megatron_patches.state.shards import Shard, ShardSet
-from megatron_patches.state.transports.interface import CHUNK_BYTES, in_chunks
 
 _TABLE = TypeAdapter(list[tuple[str, NonNegativeInt, NonNegativeInt]])
 _ALIGNMENT = 64
@@ -58,14 +57,6 @@ class MemoryFolder:
         self._part, self._buffer, self._chunk_bytes = part, buffer, chunk_bytes
         self._folders = [*filter(None, [stored]), buffer.path.parent]
 
-    def offer(self, shards: ShardSet) -> None:
-        """Waits for the copies."""
-        offer = self.lay_out(shards)
-        offer.copy()
-        for device in {shard.tensor.device for shard in shards if shard.tensor.is_cuda}:
-            torch.cuda.current_stream(device).synchronize()
-        offer.publish()
-
     def lay_out(self, shards: ShardSet, unique: int = 0) -> Offer:
         """The first `unique` are for copying to another node. Raises OSError with no room."""
         spans = shards.spans()
@@ -78,7 +69,7 @@ class MemoryFolder:
         places = [
             place
             for span, offset in zip(spans, offsets, strict=False)
-            for chunk in in_chunks(span, self._chunk_bytes)
+            for chunk in span.in_chunks(self._chunk_bytes)
             for place in _places(content, chunk, offset + chunk.start - span.start)
         ]
         sizes = {"table_bytes": len(table), "size": offsets[-1]}

@@ -6,9 +6,8 @@ import torch
 import torch.distributed as dist
 
 from megatron_patches.distributed.collectives import exchange_device, transfer, unrecorded
-from megatron_patches.state.routing import Transfer
+from megatron_patches.state.routing import CHUNK_BYTES, Transfer
 from megatron_patches.state.shards import ShardSet
-from megatron_patches.state.transports.interface import CHUNK_BYTES, in_chunks
 
 
 class ProcessGroup:
@@ -23,7 +22,7 @@ class ProcessGroup:
         rank, device = dist.get_rank(), exchange_device()
         # All ranks go through the transfers in one order, so no two can wait for each other.
         for sender, receiver, span in sorted(transfers):
-            for chunk in in_chunks(span, self._chunk_bytes):
+            for chunk in span.in_chunks(self._chunk_bytes):
                 if rank == sender == receiver:
                     into.write(chunk, self._offered.read(chunk))
                 elif rank == sender:

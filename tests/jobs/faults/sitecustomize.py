@@ -85,7 +85,7 @@ def misbehave(tokens, optimizer):
 
 
 def arm():
-    if {"megatron_patches.adapters.bundled.run", "megatron.training"} & sys.modules.keys():
+    if {"megatron_patches.adapters.bundled.trainer", "megatron.training"} & sys.modules.keys():
         from torch.optim.optimizer import register_optimizer_step_pre_hook
 
         from megatron_patches.profiling.stopwatch import Stopwatch

@@ -17,7 +17,7 @@ def is_there(pid_file):
 
 
 def arm():
-    if "megatron_patches.adapters.bundled.run" not in sys.modules:
+    if "megatron_patches.adapters.bundled.trainer" not in sys.modules:
         return
     from megatron_patches.distributed import collectives
     from megatron_patches.runtime import session

@@ -1,7 +1,7 @@
 """Have a stock job's workers build and train with Transformer Engine, over the stub of its kernels.
 
 AMAX_GROUP turns on FP8's delayed scaling, which then reduces over `tp` or over `all` ranks. No
-argument shows that, as when a script makes its own config.
+argument shows that, as when a script makes its own config. With UNSEEN, only a step can show it.
 """
 
 import os
@@ -31,6 +31,12 @@ def use_engine():
         config.fp8, config.tp_only_amax_red = "hybrid", os.environ["AMAX_GROUP"] == "tp"
         finish(config)
 
+    def overlook_fp8():
+        sys.modules[limits]._scaling_obstacle = lambda _: None
+
+    limits = "megatron_patches.training.micro_batches.limits"
+    if "UNSEEN" in os.environ:
+        after_import(limits, overlook_fp8)
     cpu.report_one_device = report_hopper
     after_import("megatron_patches.adapters.megatron_lm.arguments", keep_engine)
     if "AMAX_GROUP" in os.environ:

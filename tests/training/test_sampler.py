@@ -3,7 +3,7 @@
 import pytest
 from torch.utils.data import DataLoader
 
-from megatron_patches.adapters.megatron_lm.shares import Feed
+from megatron_patches.training.micro_batches.sampler import ShareLoader
 
 SIZE, REPLICAS, BATCH = 2, 2, 12
 
@@ -32,7 +32,7 @@ def test_what_was_read_ahead_is_neither_repeated_nor_lost(workers, earlier_phase
             num_workers=workers,
             persistent_workers=bool(workers),
         )
-        return iter(Feed(loader, earlier_phases + BATCH))
+        return iter(ShareLoader(loader, earlier_phases + BATCH))
 
     feeds, current = [feed(replica) for replica in range(REPLICAS)], (3, 3)
     for step, shares in enumerate([(3, 3), (5, 1), (5, 1), (3, 3), (2, 4)], start=1):

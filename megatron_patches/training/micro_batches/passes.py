@@ -10,8 +10,8 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import combined_1f1b, schedules
 from megatron.core.transformer.moe import moe_utils
 
-from megatron_patches.adapters.megatron_lm.meetings import MeetingWatch
 from megatron_patches.patching.functions import require
+from megatron_patches.training.micro_batches.collective_watch import CollectiveWatch
 
 _COUNT = "num_microbatches"
 # What a schedule calls for each chunk and micro-batch, and the parameters that we need of it.
@@ -38,7 +38,7 @@ class Passes:
                 self._count_at[name] = list(parameters).index(_COUNT)
 
     @contextlib.contextmanager
-    def weighed_evenly(self, watch: MeetingWatch | None = None) -> Iterator[None]:
+    def weighed_evenly(self, watch: CollectiveWatch | None = None) -> Iterator[None]:
         """Run a schedule in this. Evaluation and other steps keep Megatron's own functions."""
         with contextlib.ExitStack() as stack:
             for owner, name, _ in _PASSES:
@@ -47,7 +47,7 @@ class Passes:
             yield
 
     def _wrap(
-        self, function: Callable[..., Any], name: str, watch: MeetingWatch | None
+        self, function: Callable[..., Any], name: str, watch: CollectiveWatch | None
     ) -> Callable[..., Any]:
         at = self._count_at.get(name)
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from megatron_patches.patching.functions import as_method
 
 
-class MeetingWatch:
+class CollectiveWatch:
     """Reads the backends' own counts, which also hold calls from C++ and under any other name."""
 
     def __init__(self, is_partner: Callable[[int], bool]) -> None:
@@ -22,7 +22,7 @@ class MeetingWatch:
         self._is_partner = is_partner
         self._crossing: dict[Any, bool] = {}
         self._sends = 0
-        self._meetings = collections.Counter[str]()
+        self._passes_with_calls = collections.Counter[str]()
         self.blind = False
         """A backend keeps no count."""
 
@@ -39,11 +39,11 @@ class MeetingWatch:
         before = self._calls()
         with mock.patch.object(dist.ProcessGroup, "send", as_method(send, "send")):
             yield
-        self._meetings[kind] += self._calls() != before
+        self._passes_with_calls[kind] += self._calls() != before
 
     def met_repeatedly(self, micro_batches: int, chunks: int) -> bool:
         """Once a step, each chunk may gather its weights and reduce its gradients."""
-        most = max(self._meetings.values(), default=0)
+        most = max(self._passes_with_calls.values(), default=0)
         return most > chunks or most >= micro_batches > 1
 
     def _calls(self) -> int:

@@ -20,7 +20,7 @@ def main() -> None:
         from megatron_patches.emulation.cpu import redirect_cuda
 
         redirect_cuda()
-    from megatron_patches.adapters.bundled.run import train
+    from megatron_patches.adapters.bundled.trainer import train
 
     train()
 

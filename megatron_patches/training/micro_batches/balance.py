@@ -10,26 +10,21 @@ from megatron.core.num_microbatches_calculator import (
     get_current_global_batch_size,
     get_num_microbatches,
 )
-from megatron.core.utils import get_model_config
-from megatron.training import global_vars
-from megatron.training.datasets.data_samplers import MegatronPretrainingSampler
 
-from failslow.topology.layout import Topology
-from megatron_patches.adapters.megatron_lm import release, remedies
-from megatron_patches.adapters.megatron_lm.arguments import fits
-from megatron_patches.adapters.megatron_lm.meetings import MeetingWatch
-from megatron_patches.adapters.megatron_lm.shares import Feed
-from megatron_patches.adapters.megatron_lm.shift_limits import find_limits, find_obstacle
-from megatron_patches.adapters.megatron_lm.uneven_step import Passes, average_router_logs
 from megatron_patches.distributed.collectives import StepVote, on_any_rank
+from megatron_patches.distributed.topology import megatron_topology
 from megatron_patches.patching.functions import PatchError
+from megatron_patches.training.features import Configs, Features
+from megatron_patches.training.micro_batches.collective_watch import CollectiveWatch
+from megatron_patches.training.micro_batches.limits import find_limits, find_obstacle
+from megatron_patches.training.micro_batches.passes import Passes, average_router_logs
+from megatron_patches.training.micro_batches.sampler import ShareLoader
 
 # What the first step may show.
-_FINDINGS = _MEETS, _BLIND, _PLAIN_LOSS, _OWN_GROUP = (
+_FINDINGS = _MEETS, _BLIND, _PLAIN_LOSS = (
     "its forward or backward pass reduces over replicas in each micro-batch",
     "its communication backend does not show whether replicas meet in each micro-batch",
     "its loss function reports no [sum, tokens] pair",
-    "its script sets microbatch_group_size_per_vp_stage apart from its arguments",
 )
 
 
@@ -39,41 +34,45 @@ class Balance:
     It holds nothing of the model, which may be rebuilt between steps.
     """
 
-    def __init__(self, topology: Topology, refusals: remedies.Refusals) -> None:
-        self._topology, self._refusals = topology, refusals
+    def __init__(
+        self, features: Features, configs: Configs, sampler: type, consumed: Callable[[], int]
+    ) -> None:
+        """`sampler` is the trainer's sequential one, and `consumed` its count of samples."""
+        self._features, self._sampler, self._consumed = features, sampler, consumed
+        topology = self._topology = megatron_topology()
         self._replica = topology.replica_of(dist.get_rank())
-        self._feeds: list[Feed] = []
-        self._foreign_loader = self._on_trial = False
+        self._loaders: list[ShareLoader] = []
+        self._foreign_loader = self._on_trial = self._refused = False
         self._found: set[str] = set()
         self._in_force: tuple[int, ...] = ()
         self.shares: tuple[int, ...] = ()
         """Empty where they cannot be moved."""
-        self.limits = find_limits(global_vars.get_args(), topology)
-        if obstacle := find_obstacle(global_vars.get_args(), topology):
+        self.limits = find_limits(configs, topology)
+        if obstacle := find_obstacle(configs, topology):
             self._refuse(obstacle)
 
     def adopt(self, loader: Any) -> Any:
         """Returns what Megatron should read training batches from. Each chunk has a loader."""
-        if loader is None or "rebalance" in self._refusals or self._topology.dp == 1:
+        if loader is None or self._refused or self._topology.dp == 1:
             return loader
-        if type(getattr(loader, "batch_sampler", None)) is not MegatronPretrainingSampler:
+        if type(getattr(loader, "batch_sampler", None)) is not self._sampler:
             self._foreign_loader = True
             return loader
-        self._feeds.append(Feed(loader, release.counters().consumed_train_samples))
-        return self._feeds[-1]
+        self._loaders.append(ShareLoader(loader, self._consumed()))
+        return self._loaders[-1]
 
-    def begin(self, wanted: tuple[int, ...]) -> None:
+    def begin(self, wanted: tuple[int, ...], global_batch_size: int) -> None:
         """Call once on all ranks, before the first step."""
-        if get_current_global_batch_size() != release.setting("global_batch_size"):
+        if get_current_global_batch_size() != global_batch_size:
             self._refuse("its batch size was still ramping up when these workers started")
-        if self._topology.dp > 1 and "rebalance" not in self._refusals:
-            if on_any_rank(self._foreign_loader) | (not on_any_rank(bool(self._feeds))):
+        if self._topology.dp > 1 and not self._refused:
+            if on_any_rank(self._foreign_loader) | (not on_any_rank(bool(self._loaders))):
                 self._refuse("its batches do not come from Megatron's sequential sampler")
         try:
             self._passes = Passes(get_num_microbatches())
         except PatchError as error:
             self._refuse(str(error))
-        if "rebalance" in self._refusals:
+        if self._refused:
             return
         self.shares = self._in_force = (get_num_microbatches(),) * self._topology.dp
         self._on_trial = self._topology.dp > 1
@@ -81,15 +80,17 @@ class Balance:
 
     def follow(self, wanted: tuple[int, ...]) -> None:
         """Call between steps. Shares that the job cannot run are ignored."""
-        if "rebalance" in self._refusals:
+        if self._refused:
             return
-        if wanted != self.shares and fits(wanted, len(self.shares), sum(self.shares)):
+        # A saved plan may date from other arguments.
+        fits = (len(wanted), sum(wanted)) == (len(self.shares), sum(self.shares)) and all(wanted)
+        if wanted != self.shares and fits:
             self.shares = self.shares if self.limits.problem(wanted) else wanted
         # The first step is even, as it has yet to show that uneven ones are safe.
         if self.shares != self._in_force and not self._on_trial:
             self._in_force = self.shares
-            for feed in self._feeds:
-                feed.reshare(self.shares, release.counters().consumed_train_samples)
+            for loader in self._loaders:
+                loader.reshare(self.shares, self._consumed())
 
     def schedule(self, forward_backward: Callable[..., Any]) -> Callable[..., Any]:
         if self._on_trial:
@@ -118,7 +119,7 @@ class Balance:
         return losses
 
     def _run_trial(self, forward_backward: Callable[..., Any], **arguments: Any) -> Any:
-        watch, chunks = MeetingWatch(self._is_partner), self._topology.chunks
+        watch, chunks = CollectiveWatch(self._is_partner), self._topology.chunks
         with self._passes.weighed_evenly(watch):
             losses = forward_backward(**arguments)
         if watch.met_repeatedly(self._in_force[self._replica], chunks):
@@ -128,10 +129,6 @@ class Balance:
         # Megatron logs a plain number as one replica's mean, which a shift would change.
         if losses and any(torch.as_tensor(each).numel() == 1 for each in losses[0].values()):
             self._found.add(_PLAIN_LOSS)
-        if chunks > 1:
-            config = get_model_config(arguments["model"][0])
-            if config.microbatch_group_size_per_vp_stage != self.limits.group:
-                self._found.add(_OWN_GROUP)
         return losses
 
     def _is_partner(self, rank: int) -> bool:
@@ -139,4 +136,5 @@ class Balance:
         return self._topology.replica_of(rank) // together == self._replica // together
 
     def _refuse(self, why: str) -> None:
-        self._refusals.setdefault("rebalance", why)
+        self._refused = True
+        self._features.refuse(["rebalance"], why)

@@ -7,9 +7,9 @@ import torch.distributed as dist
 from megatron.core.pipeline_parallel import combined_1f1b, schedules
 from torch.distributed import all_to_all_single, reduce_scatter_tensor
 
-from megatron_patches.adapters.megatron_lm import meetings
-from megatron_patches.adapters.megatron_lm.meetings import MeetingWatch
-from megatron_patches.adapters.megatron_lm.uneven_step import Passes
+from megatron_patches.training.micro_batches import collective_watch
+from megatron_patches.training.micro_batches.collective_watch import CollectiveWatch
+from megatron_patches.training.micro_batches.passes import Passes
 from tests.state.ranks import run_ranks
 
 
@@ -44,7 +44,7 @@ def watch_calls(rank):
     across, _ = dist.new_subgroups_by_enumeration([[0, 2], [1, 3]])
 
     def watched(call, group, passes=4):
-        watch = MeetingWatch(lambda other: other // 2 == rank // 2)
+        watch = CollectiveWatch(lambda other: other // 2 == rank // 2)
         for _ in range(passes):
             with watch.watching("forward"):
                 call(group)
@@ -59,9 +59,9 @@ def watch_calls(rank):
     assert not watched(CALLS[0], across).blind
 
     # NCCL counts no sends, and another backend may count nothing.
-    with mock.patch.object(meetings, "count_collectives", return_value=0):
+    with mock.patch.object(collective_watch, "count_collectives", return_value=0):
         assert watched(exchange, across).met_repeatedly(4, chunks=1)
-    with mock.patch.object(meetings, "count_collectives", side_effect=RuntimeError):
+    with mock.patch.object(collective_watch, "count_collectives", side_effect=RuntimeError):
         assert watched(CALLS[0], within).blind
 
 

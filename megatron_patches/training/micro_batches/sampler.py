@@ -32,7 +32,7 @@ class ShareSampler:
                 yield list(range(start, start + size))
 
 
-class Feed:
+class ShareLoader:
     """Stands in for the training loader, which has read ahead by the time the shares change."""
 
     def __init__(self, loader: Any, consumed: int) -> None:
@@ -43,7 +43,7 @@ class Feed:
         self._offset = consumed - self._sampler.first
         self._batches: Iterator[Any] = iter(())
 
-    def __iter__(self) -> "Feed":
+    def __iter__(self) -> "ShareLoader":
         self._batches = iter(self._loader)
         return self
 

@@ -9,7 +9,8 @@ import pytest
 
 from failslow.topology.layout import Topology
 from failslow.topology.split import ShiftLimits
-from megatron_patches.adapters.megatron_lm.shift_limits import find_limits, find_obstacle
+from megatron_patches.training.features import Configs
+from megatron_patches.training.micro_batches.limits import find_limits, find_obstacle
 from tests.stock.jobs import checkout
 
 DEFAULTS = {
@@ -28,7 +29,7 @@ QUANTILES = {"num_experts": 8, "moe_router_load_balancing_type": "quantile_balan
 
 
 def arguments(**given):
-    return Namespace(**DEFAULTS | given)
+    return Configs(Namespace(**DEFAULTS | given))
 
 
 @pytest.mark.parametrize(
@@ -107,11 +108,12 @@ PARSE = """
 import sys
 from megatron.training.arguments import parse_args
 from failslow.topology.layout import Topology
-from megatron_patches.adapters.megatron_lm.shift_limits import find_obstacle
+from megatron_patches.training.features import Configs
+from megatron_patches.training.micro_batches.limits import find_obstacle
 
 for flags in sys.argv[1:]:
     sys.argv = ["pretrain_gpt.py", *flags.split()]
-    print("obstacle:", find_obstacle(parse_args(), Topology(pp=2, dp=4, chunks=2)))
+    print("obstacle:", find_obstacle(Configs(parse_args()), Topology(pp=2, dp=4, chunks=2)))
 """
 
 

@@ -1,12 +1,13 @@
 """Keep a step or a state that is not finite from being counted, saved or handed over."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 
 from megatron_patches.runtime.session import Session
+from megatron_patches.training.trainer import Built, StepResult
 
 # fp16 skips a step that overflows, but a lower loss scale cannot cure the forward pass.
 _MAX_SKIPPED_BAD_LOSSES = 20
@@ -36,32 +37,26 @@ def _tensors(chunks: Sequence[torch.nn.Module], optimizer: Any) -> Iterator[torc
 class DivergenceGuard:
     """Its checks return only if all is well on this rank. They need no collective."""
 
-    def __init__(self, session: Session, chunks: Sequence[torch.nn.Module], optimizer: Any) -> None:
-        self._session, self._chunks, self._optimizer = session, chunks, optimizer
+    def __init__(self, session: Session) -> None:
+        self._session = session
         self._skipped_bad_losses = 0
         self._checked_step: int | None = None
 
-    def check_step(
-        self,
-        step: int,
-        loss: float | None,
-        gradient_norm: Any,
-        skipped: bool,
-        arose_here: Callable[[], bool],
-    ) -> float | None:
+    def check_step(self, step: int, result: StepResult) -> float | None:
         """Returns the loss to report."""
+        loss = None if result.loss is None else float(result.loss)
         bad_loss = loss is not None and not math.isfinite(loss)
         self._skipped_bad_losses = self._skipped_bad_losses + 1 if bad_loss else 0
-        if skipped and self._skipped_bad_losses < _MAX_SKIPPED_BAD_LOSSES:
+        if result.skipped and self._skipped_bad_losses < _MAX_SKIPPED_BAD_LOSSES:
             return None if bad_loss else loss
         if bad_loss:
-            self._session.diverged(step, "the loss is not finite", arose_here())
-        if not math.isfinite(gradient_norm or 0):
+            self._session.diverged(step, "the loss is not finite", result.own_loss_is_bad())
+        if not math.isfinite(result.gradient_norm or 0):
             self._session.diverged(step, "the gradient norm is not finite", False)
         return loss
 
-    def check_state(self, step: int) -> None:
+    def check_state(self, step: int, built: Built) -> None:
         """Call before the state is put anywhere: an update can overflow after a finite loss."""
-        if step != self._checked_step and not state_is_finite(self._chunks, self._optimizer):
+        if step != self._checked_step and not state_is_finite(built.chunks, built.optimizer):
             self._session.diverged(step, "the weights or their moments are not finite", False)
         self._checked_step = step

@@ -27,7 +27,7 @@ def _gpu_cycles_per_ms() -> float:
     return cycles / start.elapsed_time(end)
 
 
-class Drills:
+class DrillPacer:
     def __init__(self, assignment: Assignment, rank: int) -> None:
         job = assignment.job
         self._plan = assignment.launch.plan

@@ -4,7 +4,7 @@ import subprocess
 
 from torch.utils.data import DataLoader, Dataset
 
-from megatron_patches.adapters.megatron_lm.loader_signals import shield
+from megatron_patches.training.loader_signals import shield
 from tests.harness import is_alive, wait_until
 
 

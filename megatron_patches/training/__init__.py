@@ -1,0 +1,1 @@
+"""The supervised loop, written once for every Megatron trainer."""

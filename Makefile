@@ -27,7 +27,7 @@ test: test-setup
 	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
 
 test-jobs: test-setup
-	$(BIN)/pytest -n 2 --dist worksteal -m "nodes or storage" $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal -m "nodes or storage or contract" $(ARGS)
 
 # A Megatron-LM checkout imports triton, which is kept out of the other tests' way.
 .tools/triton: | test-setup
@@ -38,8 +38,8 @@ test-slow: test-setup .tools/triton
 
 test-compat: setup
 	scripts/compat-env.sh
-	.venv-compat/bin/python -m pytest -m compat tests/stock tests/release tests/jobs/test_install.py \
-		tests/config/test_echoed_secrets.py $(ARGS)
+	.venv-compat/bin/python -m pytest -m compat tests/stock tests/training tests/release \
+		tests/jobs/test_install.py tests/config/test_echoed_secrets.py $(ARGS)
 
 test-releases: setup
 	scripts/compat-env.sh

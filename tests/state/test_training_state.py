@@ -50,10 +50,13 @@ def test_the_same_bytes_are_held_at_another_split(outcome, name):
 
 @each(CASES)
 def test_training_goes_on_as_it_would_have(outcome, name):
-    errors = [error for rank in outcome(name) for error in rank["loss_errors"]]
+    by_rank = [rank["loss_errors"] for rank in outcome(name) if rank["loss_errors"]]
+    first, second, third = (max(e for r in by_rank for e in r[n : n + 2]) for n in (0, 2, 4))
     rounding = ROUNDING.get(CASES[name].moments, 0)
     # Rounded moments tip some bf16 weights the other way, but only from the second step on.
-    assert errors and errors[:2] == [0, 0] and max(errors) <= (0.05 if rounding else 0)
+    assert first == 0 and second <= (0.02 if rounding else 0)
+    # With 8 bits, each further step multiplies that by a factor that depends on the CPU's kernels.
+    assert CASES[name].moments == "uint8" or third <= (0.05 if rounding else 0)
     assert rounding or outcome(name)[0]["unequal_after_training"] == []
 
 

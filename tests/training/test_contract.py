@@ -1,0 +1,62 @@
+"""What the loop promises, of every trainer."""
+
+import os
+import signal
+from types import SimpleNamespace
+
+import pytest
+
+from tests.jobs.conftest import Faults
+from tests.stock.jobs import References, layers, pids
+from tests.training.adapters import ADAPTERS
+
+pytestmark = [pytest.mark.parametrize("adapter", ADAPTERS), pytest.mark.timeout(900)]
+
+
+def saved(job, adapter):
+    return sorted(int(path.name[5:]) for path in (job.folder / adapter.saves).glob("iter_???????"))
+
+
+def sources(job):
+    return [event["source"] for event in job.events("generation_started")]
+
+
+def test_it_learns_the_same_through_moves_a_shift_a_kill_and_a_signal(
+    supervisor, tmp_path, adapter
+):
+    command, env = adapter.command(2000), adapter.env()
+    job = supervisor(*command, env=env)
+    job.wait_running(step=3)
+    before = pids(job)
+    job.must("repartition", "1,3")
+    assert layers(job) == [[0]] * 2 + [[1, 2, 3]] * 2
+    job.must("rebalance", "6,2")
+    job.must("repartition", "3,1")
+    assert layers(job) == [[0, 1, 2]] * 2 + [[3]] * 2 and pids(job) == before
+    killed_at = job.advance(4)["step"]
+    os.kill(job.worker_pid(2), signal.SIGKILL)
+    assert job.wait_running(generation=4, step=killed_at + 2)["micro_batches"] == [6, 2]
+    assert sources(job) == ["nothing", "live", "live", "snapshot"] and not saved(job, adapter)
+
+    job.process.send_signal(signal.SIGTERM)
+    job.finish(128 + signal.SIGTERM)
+    steps = job.steps()
+    assert saved(job, adapter) == [steps[-1]["step"]]
+    again = supervisor(*command, env=env)
+    again.wait_running(step=steps[-1]["step"] + 3)
+    again.stop()
+    assert sources(again) == ["disk"] and again.steps()[0]["step"] == steps[-1]["step"] + 1
+
+    steps += again.steps()
+    assert {step["tokens"] for step in steps} == {adapter.tokens}
+    whole = SimpleNamespace(steps=lambda: steps)
+    assert References(tmp_path).worst_difference(whole, command, env=env) <= 1e-5
+
+
+def test_it_goes_back_from_a_nan_and_saves_its_last_step(supervisor, tmp_path, adapter):
+    faults = Faults(tmp_path)
+    faults.arm("overflow", rank=0, step=6)
+    job = supervisor(*adapter.command(12), env=faults.env | adapter.env(faults.env["PYTHONPATH"]))
+    job.finish()
+    assert job.events("loss_recovered") and sources(job) == ["nothing", "snapshot"]
+    assert sorted(job.losses()) == list(range(1, 13)) and saved(job, adapter)[-1] == 12

@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+LAYOUT, PATTERN = "pipeline_model_parallel_layout", "hybrid_layer_pattern"
+"""Megatron's arguments for the split of a GPT, and of a hybrid model."""
 _LETTERS = {"embedding": "E", "mtp": "m", "loss": "L"}
 
 

@@ -1,14 +1,16 @@
 """How megatron-core has arranged the ranks, and the layers on them."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.transformer.transformer_block import TransformerBlock
 
 from failslow.topology.layout import Topology
 from megatron_patches.distributed.collectives import gather
+
+_HYBRID = ("HybridStack", "MambaStack")
 
 
 def megatron_topology() -> Topology:
@@ -26,9 +28,24 @@ def megatron_topology() -> Topology:
     )
 
 
-def blocks(chunks: Sequence[torch.nn.Module]) -> Iterator[TransformerBlock]:
+def is_a(module: torch.nn.Module, *kinds: str) -> bool:
+    """By name, as not every release has these classes, and some need a GPU to be imported."""
+    return any(kind.__name__ in kinds for kind in type(module).__mro__)
+
+
+def is_block(module: torch.nn.Module) -> bool:
+    """A stack of the layers that move. Multi-token prediction's do not."""
+    stack = is_a(module, "TransformerBlock", *_HYBRID)
+    return stack and not getattr(module, "is_mtp_layer", False)
+
+
+def blocks(chunks: Sequence[torch.nn.Module]) -> Iterator[Any]:
     for chunk in chunks:
-        yield from (module for module in chunk.modules() if isinstance(module, TransformerBlock))
+        yield from filter(is_block, chunk.modules())
+
+
+def is_hybrid(chunks: Sequence[torch.nn.Module]) -> bool:
+    return any(is_a(block, *_HYBRID) for block in blocks(chunks))
 
 
 def layers_held(chunks: Sequence[torch.nn.Module]) -> tuple[int, ...]:

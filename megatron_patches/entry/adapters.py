@@ -7,6 +7,8 @@ from megatron_patches.adapters import megatron_lm
 from megatron_patches.emulation.packages import avoid_gpu_code
 from megatron_patches.patching.import_hook import after_import
 
+BRIDGE = "megatron.bridge.training.pretrain"
+
 
 def preload_bundled(device: str) -> Callable[[], object]:
     """Returns what runs a worker."""
@@ -19,15 +21,26 @@ def preload_bundled(device: str) -> Callable[[], object]:
     return train
 
 
-def expect_megatron_lm(device: str, await_rank: Callable[[], None] = lambda: None) -> None:
+def emulate_when_imported(device: str) -> None:
     """Imports nothing, so that the script's own patches come where it has put them."""
     if device == "cpu":
         avoid_gpu_code()
     after_import("torch", lambda: _emulate_cuda(device), in_forks=True)
-    after_import("megatron.training", lambda: install_megatron_lm(await_rank), in_forks=True)
 
 
-def install_megatron_lm(await_rank: Callable[[], None] = lambda: None) -> None:
+def expect_megatron(await_rank: Callable[[], None] = lambda: None, in_forks: bool = True) -> None:
+    """Hook whichever trainer the script imports."""
+    after_import("megatron.training", lambda: _install_megatron_lm(await_rank), in_forks)
+    after_import(BRIDGE, lambda: _install_bridge(await_rank), in_forks)
+
+
+def _install_bridge(await_rank: Callable[[], None]) -> None:
+    from megatron_patches.adapters.bridge.hooks import BridgeHooks
+
+    BridgeHooks(await_rank)
+
+
+def _install_megatron_lm(await_rank: Callable[[], None]) -> None:
     def on_cpu() -> None:
         from megatron_patches.emulation.cpu import prepare_megatron_lm
 

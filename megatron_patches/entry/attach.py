@@ -27,6 +27,5 @@ def prepare(job: dict[str, Any]) -> None:
     signals.publish_handlers(os.path.dirname(os.environ["FAILSLOW_ASSIGNMENT"]))
     after_import("torch", adapters.install_pytorch)
     if job["kind"] == "megatron":
-        adapters.expect_megatron_lm(job["device"])
-    else:
-        after_import("megatron.training", adapters.install_megatron_lm)
+        adapters.emulate_when_imported(job["device"])
+    adapters.expect_megatron(in_forks=job["kind"] == "megatron")

@@ -89,7 +89,8 @@ class _Standby:
             get_channel()
             train()
             return
-        adapters.expect_megatron_lm(self._device, self._await_rank)
+        adapters.emulate_when_imported(self._device)
+        adapters.expect_megatron(self._await_rank)
         if self._line:
             self._watch.start()
         else:

@@ -1,8 +1,10 @@
 """Patch other people's functions, and fail clearly where they have changed."""
 
+import contextlib
 import functools
+import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 Callback = Callable[[tuple[Any, ...], dict[str, Any]], None]
@@ -26,6 +28,26 @@ def require(owner: Any, name: str, *parameters: str) -> Callable[..., Any]:
 
 def returning(value: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: value
+
+
+@contextlib.contextmanager
+def temporarily(holder: Any, **values: Any) -> Iterator[None]:
+    earlier = {name: getattr(holder, name) for name in values}
+    for name, value in values.items():
+        setattr(holder, name, value)
+    try:
+        yield
+    finally:
+        for name, value in earlier.items():
+            setattr(holder, name, value)
+
+
+def optional(module: str) -> Any:
+    """None in a release that lacks it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError:
+        return None
 
 
 def replace(owner: Any, name: str, replacement: Callable[..., Any]) -> None:

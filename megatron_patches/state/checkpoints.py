@@ -59,7 +59,8 @@ class Publisher:
         self._session, self._identity = session, identity
         self._job, self._launch = session.assignment.job, session.assignment.launch
         self.store = CheckpointStore(self._job.ckpt_dir)
-        self.staging = self.store.staging(self._launch.generation)
+        self.generation = self._launch.generation
+        self.staging = self.store.staging(self.generation)
         # The ranks that see this rank's checkpoint folder share out the work on it.
         self._index, self._count = dist.get_rank(), dist.get_world_size()
         if not self._launch.shared_checkpoints:

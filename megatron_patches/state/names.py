@@ -12,9 +12,8 @@ from typing import NamedTuple
 import torch
 from megatron.core import parallel_state as ranks
 from megatron.core.transformer.moe.moe_layer import BaseMoELayer
-from megatron.core.transformer.multi_token_prediction import MultiTokenPredictionBlock
-from megatron.core.transformer.transformer_block import TransformerBlock
 
+from megatron_patches.distributed.topology import is_a, is_block
 from megatron_patches.state.shards import Shard
 
 # Rotary frequencies, masks and caches follow from the arguments, and may grow with the input.
@@ -112,7 +111,7 @@ def _chunk_places(model: torch.nn.Module, chunk: int) -> Iterator[Place]:
     layers = {
         paths[layer]: f"{path}layers.{layer.layer_number}."
         for block, path in paths.items()
-        if isinstance(block, TransformerBlock | MultiTokenPredictionBlock)
+        if is_block(block) or is_a(block, "MultiTokenPredictionBlock")
         for layer in block.layers
     }
     # Megatron's own mark, `allreduce`, misses experts that are split by tensor parallelism alone.

@@ -4,10 +4,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from megatron.core import fp8_utils
 
 from megatron_patches.state.shards import Shard
-from megatron_patches.state.transformer_engine import ScaledMoment, is_scaled
+from megatron_patches.state.transformer_engine import ScaledMoment, is_in_fp8, is_scaled
 
 
 class Stepped(NamedTuple):
@@ -97,7 +96,7 @@ def _state_shards(optimizer: Any, master: Shard) -> Iterator[Shard]:
 
 def _is_quantized(optimizer: Any, weight: torch.Tensor) -> bool:
     """Such a weight is made again from its master. With MXFP8's shared buffer, all of them are."""
-    return fp8_utils.is_float8tensor(weight) or _shares_buffer(optimizer)
+    return is_in_fp8(weight) or _shares_buffer(optimizer)
 
 
 def _shares_buffer(optimizer: Any) -> bool:
@@ -114,7 +113,7 @@ def gather_weights(chunks: Sequence[Any], chain: Any) -> None:
         weights = (weight for buffer in optimizer.buffers for weight in buffer.params)
         if _shares_buffer(optimizer):
             optimizer._copy_main_params_to_param_buffer()
-        elif any(map(fp8_utils.is_float8tensor, weights)):
+        elif any(map(is_in_fp8, weights)):
             optimizer._copy_main_params_to_model_params()
     for chunk in chunks if distributed else ():
         if not chunk.ddp_config.overlap_param_gather:

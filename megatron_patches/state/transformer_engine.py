@@ -8,11 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from megatron.core import fp8_utils
 
+from megatron_patches.patching.functions import optional
 from megatron_patches.state.names import Place
 from megatron_patches.state.shards import Shard
 
+# 0.11 has only `is_float8tensor`, and that elsewhere.
+_FP8 = optional("megatron.core.fp8_utils") or optional("megatron.core.utils")
+is_in_fp8 = _FP8.is_float8tensor
 _DIRECTIONS = ("scaling_fwd", "scaling_bwd")
 # Matrix products in a module, where not one. It declares them only in its first pass.
 _PRODUCTS = {"LayerNormMLP": 2, "DotProductAttention": 3}
@@ -23,7 +26,9 @@ class Fp8Scales:
 
     def __init__(self, places: Sequence[Place], config: Any) -> None:
         self._config = config
-        delayed = getattr(config, "fp8", None) and config.fp8_recipe == "delayed"
+        delayed = (
+            getattr(config, "fp8", None) and getattr(config, "fp8_recipe", "delayed") == "delayed"
+        )
         self._places = [place for place in places if delayed and hasattr(place.module, "fp8_meta")]
 
     def shards(self) -> Iterator[Shard]:
@@ -31,7 +36,7 @@ class Fp8Scales:
             module: Any = place.module
             if not module.fp8_meta_tensors_initialized:
                 # As when it loads a checkpoint. Its first pass then keeps these tensors.
-                recipe = fp8_utils.get_fp8_recipe(self._config)
+                recipe = _FP8.get_fp8_recipe(self._config)
                 module.fp8_meta.update(recipe=recipe, num_gemms=_products(module))
                 module.init_fp8_meta_tensors(recipe)
             for direction in _DIRECTIONS:

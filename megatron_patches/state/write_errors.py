@@ -9,6 +9,7 @@ import builtins
 import contextlib
 import io
 import os
+import shutil
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,6 +21,8 @@ from megatron.core.dist_checkpointing import serialization
 from torch.distributed.checkpoint import CheckpointException, FileSystemWriter
 
 Function = Callable[..., Any]
+
+_SAVERS = ("megatron.training.checkpointing", "megatron.bridge.training.checkpointing")
 
 
 @contextlib.contextmanager
@@ -61,12 +64,8 @@ def noted(folder: Path) -> Iterator[list[str]]:
         (serialization, "save_config", always, nothing),
         (FileSystemWriter, "prepare_local_plan", always, lambda _, plan: plan),
         (FileSystemWriter, "finish", always, nothing),
-        (
-            sys.modules.get("megatron.training.checkpointing"),
-            "save_tokenizer_assets",
-            always,
-            nothing,
-        ),
+        (shutil, "copy", inside, nothing),
+        *((sys.modules.get(name), "save_tokenizer_assets", always, nothing) for name in _SAVERS),
     ]
     with contextlib.ExitStack() as patches:
         for owner, name, applies, instead in places:

@@ -38,7 +38,10 @@ class Configs:
 
     @property
     def graphs(self) -> bool:
-        return self.cuda_graph_impl not in (None, "none")
+        older = self.cuda_graph_impl is None and self.first_set(
+            "enable_cuda_graph external_cuda_graph"
+        )
+        return bool(older) or self.cuda_graph_impl not in (None, "none")
 
 
 @dataclass
@@ -57,7 +60,7 @@ class Features:
 
     def with_configs(self, configs: Configs) -> "Features":
         """A copy, without what these settings rule out."""
-        rebuilds = not (configs.first_set(_TIED_TO_ONE_MODEL) or configs.graphs)
+        rebuilds = self.rebuilds and not (configs.first_set(_TIED_TO_ONE_MODEL) or configs.graphs)
         found = Features(self.tied_checkpoints, rebuilds, self.saves_step_0, dict(self._reasons))
         for names, remedies, reason in _OBSTACLES:
             if name := configs.first_set(names):

@@ -76,7 +76,7 @@ class Loop:
         self._started = True
         return layers.model.built
 
-    def balance(self, sampler: type, consumed: Callable[[], int]) -> Balance:
+    def balance(self, sampler: type | None, consumed: Callable[[], int]) -> Balance:
         """For a trainer that knows only even shares of the micro-batches. Call after `start`."""
         self._balance = Balance(self._features, self._configs, sampler, consumed)
         return self._balance

@@ -5,7 +5,8 @@ import contextlib
 from megatron.core.utils import get_model_config
 
 from megatron_patches.distributed.collectives import gather
-from megatron_patches.distributed.topology import layers_held, megatron_topology
+from megatron_patches.distributed.pipeline_layout import PATTERN
+from megatron_patches.distributed.topology import is_hybrid, layers_held, megatron_topology
 from megatron_patches.state.keeper import find_unnamed
 from megatron_patches.state.training_state import TrainingState
 from megatron_patches.training.features import Configs, Features
@@ -29,12 +30,12 @@ class BuiltModel:
         self.built = built
         self.chunks, self.optimizer, self.scheduler = built
         self.held = layers_held(self.chunks)
-        self.split = self._find_split(splits.total, features)
+        self.split = self._find_split(splits, features)
         """The number of layers in each chunk. Empty where that does not describe the model."""
         if asked not in ((), self.split):
             raise RuntimeError(
                 f"The script built layers {list(self.split)} when asked for {list(asked)}: it "
-                f"ignores {splits.setting}"
+                f"ignores {splits.advice(asked).split()[0]}"
             )
         self.state = self._find_state(features)
         """None unless all of it has names on all ranks."""
@@ -43,12 +44,19 @@ class BuiltModel:
     def saved_size(self) -> int:
         return self.state.saved_size() if self.state else 0
 
-    def _find_split(self, total: int, features: Features) -> tuple[int, ...]:
+    def _find_split(self, splits: Splits, features: Features) -> tuple[int, ...]:
         held, topology = gather([layers_held([each]) for each in self.chunks]), megatron_topology()
         stages = [held[topology.rank_at(stage, 0)] for stage in range(topology.pp)]
         chunks = [layers for turn in zip(*stages, strict=False) for layers in turn]
-        if [layer for chunk in chunks for layer in chunk] == list(range(total)):
-            return tuple(map(len, chunks))
+        if [layer for chunk in chunks for layer in chunk] == list(range(splits.total)):
+            split = tuple(map(len, chunks))
+            if (
+                topology.pp > 1
+                and is_hybrid(self.chunks)
+                and PATTERN not in splits.arguments(split)
+            ):
+                features.refuse(["repartition"], "its hybrid layers have no --hybrid-layer-pattern")
+            return split
         why = "its stages do not hold one stack of Megatron's transformer layers in order"
         features.refuse(["repartition", "handover"] if topology.pp > 1 else ["repartition"], why)
         return ()

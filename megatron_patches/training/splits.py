@@ -2,10 +2,9 @@
 
 import shlex
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from failslow.errors import UserError
-from megatron_patches.distributed.pipeline_layout import pipeline_layout
 from megatron_patches.training.features import Features
 
 
@@ -18,10 +17,8 @@ class Splits(NamedTuple):
     """That to train at."""
     first: tuple[int, ...] = ()
     """That to build and load at, if it is not the script's own."""
-    layout: Callable[[Sequence[int]], str] = pipeline_layout
-    """A split in the trainer's notation."""
-    setting: str = "--pipeline-model-parallel-layout"
-    """Where a user gives that."""
+    arguments: Callable[[Sequence[int]], dict[str, Any]] = lambda _: {}
+    """Those that give the trainer a split."""
 
     def following(
         self,
@@ -40,7 +37,8 @@ class Splits(NamedTuple):
         return self._replace(wanted=wanted, first=() if first == own else first)
 
     def advice(self, layers: Sequence[int]) -> str:
-        return f"{self.setting} {shlex.quote(self.layout(layers))}"
+        given = self.arguments(layers).items()
+        return " ".join(f"--{name.replace('_', '-')} {shlex.quote(str(v))}" for name, v in given)
 
     def cannot_leave(self, layers: Sequence[int], why: str) -> UserError:
         """For a checkpoint that is tied to a split other than the script's own."""

@@ -4,30 +4,22 @@ It gets only the stand-ins for a GPU, and for the fused Adam that a GPU's Megatr
 """
 
 import functools
-import inspect
 import runpy
 import sys
 
 from megatron_patches.emulation import cpu
 
-
-def wrap(owner, name, hook):
-    from megatron_patches.adapters.megatron_lm.release import Call
-
-    original = getattr(owner, name)
-    signature = inspect.signature(original)
-    setattr(owner, name, lambda *a, **k: hook(Call(original, signature, a, k)))
-
-
 if __name__ == "__main__":
     cpu.redirect_cuda()
     from megatron.training import training
 
+    from megatron_patches.adapters.hooked import optimizer_repairs
+    from megatron_patches.adapters.hooked.call import wrap
     from megatron_patches.adapters.megatron_lm import repairs
 
     cpu.prepare_megatron_lm()
     repairs.use_installed_helpers()
-    repairs.mend_distributed_optimizer(wrap)
+    optimizer_repairs.mend_distributed_optimizer()
     initialize = training.initialize_megatron
     training.initialize_megatron = functools.partial(initialize, allow_no_cuda=True)
 

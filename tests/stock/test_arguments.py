@@ -11,7 +11,7 @@ from failslow.protocol.worker_messages import Assignment
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
-from megatron_patches.adapters.megatron_lm.arguments import Arguments
+from megatron_patches.adapters.hooked.arguments import Arguments
 from megatron_patches.training.features import Configs
 from tests.stock.jobs import OWN_SCRIPT
 

@@ -18,9 +18,9 @@ def install(await_rank: Callable[[], None], on_cpu: Callable[[], None]) -> None:
     A rank with no GPU calls `on_cpu`.
     """
     global _hooks
-    from megatron_patches.adapters.megatron_lm.hooks import Hooks
+    from megatron_patches.adapters.megatron_lm.hooks import MegatronHooks
 
-    _hooks = Hooks(await_rank, on_cpu)
+    _hooks = MegatronHooks(await_rank, on_cpu)
     if _ASSIGNMENT_VARIABLE in os.environ:
         enter_worker()
 

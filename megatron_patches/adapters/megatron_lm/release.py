@@ -4,19 +4,41 @@ A fork's version says little about its code, so differences are told by looking 
 """
 
 import contextlib
+import importlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.package_info import __version__
-from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 from megatron.training import global_vars, training
 
 from failslow.config.megatron_release import release_of
-from megatron_patches.adapters.megatron_lm import own_split
+from megatron_patches.adapters.hooked import notation
+from megatron_patches.adapters.hooked.call import Call
+from megatron_patches.patching.functions import returning, temporarily
 
-SKIPS_FROM = 0 if release_of(__version__) == "0.16" else 1
+
+class Differences(NamedTuple):
+    """Those that cannot be told by looking."""
+
+    skips_from: int = 1
+    """What --iterations-to-skip calls the first step."""
+    shifts: bool = True
+    """Its step adds the losses up over the replicas, however many each has."""
+    loads_a_pair: bool = True
+    """`load_checkpoint` returns the step and the operations. Forks of older releases add more."""
+
+
+# By the first release that each holds for.
+_RELEASES = {
+    (0, 17): Differences(),
+    (0, 16): Differences(skips_from=0),
+    (0, 0): Differences(skips_from=0, shifts=False, loads_a_pair=False),
+}
+_NUMBER = tuple(int(part) for part in release_of(__version__).split(".") if part.isdecimal())
+RELEASE = next((each for first, each in _RELEASES.items() if first <= _NUMBER), Differences())
+
 FLOPS = "num_floating_point_operations_so_far"
 _COUNTERS = (
     "iteration",
@@ -25,32 +47,41 @@ _COUNTERS = (
     "consumed_valid_samples",
     FLOPS,
 )
-# Other ways to give a split in a model's config, which Megatron refuses beside a layout.
-_OWN_SPLIT_IN_CONFIG = (
-    "num_layers_in_first_pipeline_stage",
-    "num_layers_in_last_pipeline_stage",
-    *own_split.FLAGS[2:],
-)
-# `train` puts the model's and the optimizer's methods here, and asserts that it finds none.
-_SET_BY_TRAIN = ("no_sync_func", "grad_sync_func", "param_sync_func", "grad_scale_func")
+_SCHEDULE = "forward_backward_func"
 
 
-class Call:
-    """A call to one of Megatron's functions, whose arguments go by name in every release."""
+def sampler() -> type | None:
+    if not RELEASE.shifts:
+        return None
+    samplers = importlib.import_module("megatron.training.datasets.data_samplers")
+    return samplers.MegatronPretrainingSampler
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        signature: inspect.Signature,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        self._function, self._bound = function, signature.bind(*args, **kwargs)
-        self.parameters = signature.parameters
-        self.arguments = self._bound.arguments
 
-    def proceed(self) -> Any:
-        return self._function(*self._bound.args, **self._bound.kwargs)
+def step_before(step: Call) -> int:
+    """`step` is a call of `train_step`, which is told its number from 0.16."""
+    if "iteration" in step.arguments:
+        return step.arguments["iteration"]
+    return global_vars.get_args().curr_iteration
+
+
+def schedule_of(step: Call) -> Callable[..., Any]:
+    """Before 0.14, the step fetches its own."""
+    return step.arguments.get(_SCHEDULE) or training.get_forward_backward_func()
+
+
+def step_with(step: Call, schedule: Callable[..., Any]) -> Any:
+    if _SCHEDULE in step.arguments:
+        step.arguments[_SCHEDULE] = schedule
+        return step.proceed()
+    with temporarily(training, get_forward_backward_func=returning(schedule)):
+        return step.proceed()
+
+
+def not_loading() -> contextlib.AbstractContextManager[None]:
+    """Set a model up in this, where a hook cannot stand in for `load_checkpoint`."""
+    if RELEASE.loads_a_pair:
+        return contextlib.nullcontext()
+    return temporarily(global_vars.get_args(), load=None, pretrained_checkpoint=None)
 
 
 def _train_state() -> Any:
@@ -101,36 +132,16 @@ def save_now(step: int, flops: float, loop: Mapping[str, Any]) -> None:
     save(step, **taken, **{FLOPS: flops})
 
 
-def prepare_rebuild(setup: Call, layout: str) -> None:
-    """Make `setup_model_and_optimizer` build this layout next.
-
-    From 0.19 a model may be built from a config that the script made once. That is changed in
-    place, since `pretrain` holds it too. The old model shares it, and cannot be used afterwards.
-    """
+def prepare_rebuild(setup: Call, split: dict[str, Any]) -> None:
+    """Make `setup_model_and_optimizer` build with these arguments next."""
     args = global_vars.get_args()
-    _set_layout(args, layout, own_split.FLAGS)
-    # Megatron keeps a save's plan there, which fits only the split that it was made for.
-    for name in ("save_strategy", "load_strategy"):
-        (setup.arguments.get("checkpointing_context") or {}).pop(name, None)
-    # With it, a save's worker may keep the first model's tensors, and write those again.
-    for holder in (args, checkpoint_settings()):
-        holder.ckpt_assume_constant_structure = False
-    model_config = getattr(setup.arguments.get("cfg_container"), "model", None)
-    if config := getattr(model_config, "transformer", None):
-        parsed = PipelineParallelLayerLayout.from_str(layout, config.pipeline_model_parallel_size)
-        _set_layout(config, parsed, _OWN_SPLIT_IN_CONFIG)
-        config.mtp_standalone = parsed.validate_layer_layout(
-            config.num_layers, config.mtp_num_layers
-        )
-        for name in _SET_BY_TRAIN:
-            setattr(config, name, None)
-
-
-def _set_layout(holder: Any, layout: Any, flags: Sequence[str]) -> None:
-    holder.pipeline_model_parallel_layout = layout
-    for name in flags:
-        if value := getattr(holder, name):
-            setattr(holder, name, False if value is True else None)
+    notation.set_in_arguments(args, split)
+    context = setup.arguments.get("checkpointing_context") or {}
+    notation.forget_save_plans(context, args, checkpoint_settings())
+    # From 0.19 a model may be built from a config that the script made once.
+    model = getattr(setup.arguments.get("cfg_container"), "model", None)
+    if hasattr(model, "transformer"):
+        notation.set_in_config(model, split)
 
 
 @contextlib.contextmanager
@@ -139,9 +150,5 @@ def saving_to(folder: str, save: Call) -> Iterator[None]:
         save.arguments["save"] = folder
         yield
         return
-    args = global_vars.get_args()
-    own, args.save = args.save, folder
-    try:
+    with temporarily(global_vars.get_args(), save=folder):
         yield
-    finally:
-        args.save = own

@@ -35,14 +35,19 @@ class Balance:
     """
 
     def __init__(
-        self, features: Features, configs: Configs, sampler: type, consumed: Callable[[], int]
+        self,
+        features: Features,
+        configs: Configs,
+        sampler: type | None,
+        consumed: Callable[[], int],
     ) -> None:
         """`sampler` is the trainer's sequential one, and `consumed` its count of samples."""
         self._features, self._sampler, self._consumed = features, sampler, consumed
         topology = self._topology = megatron_topology()
         self._replica = topology.replica_of(dist.get_rank())
         self._loaders: list[ShareLoader] = []
-        self._foreign_loader = self._on_trial = self._refused = False
+        self._foreign_loader = self._on_trial = False
+        self._refused = not features.can("rebalance")
         self._found: set[str] = set()
         self._in_force: tuple[int, ...] = ()
         self.shares: tuple[int, ...] = ()
@@ -69,7 +74,8 @@ class Balance:
             if on_any_rank(self._foreign_loader) | (not on_any_rank(bool(self._loaders))):
                 self._refuse("its batches do not come from Megatron's sequential sampler")
         try:
-            self._passes = Passes(get_num_microbatches())
+            if not self._refused:
+                self._passes = Passes(get_num_microbatches())
         except PatchError as error:
             self._refuse(str(error))
         if self._refused:

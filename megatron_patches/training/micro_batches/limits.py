@@ -52,7 +52,7 @@ def find_obstacle(configs: Configs, topology: Topology) -> str | None:
 
 
 def _scaling_obstacle(configs: Configs) -> str | None:
-    if not configs.fp8 or configs.fp8_recipe != "delayed":
+    if not configs.fp8 or configs.fp8_recipe not in (None, "delayed"):
         return None
     # Megatron has no flag for this, but takes it from a script's own arguments.
     if not configs.tp_only_amax_red:

@@ -7,10 +7,10 @@ from typing import Any
 from unittest import mock
 
 from megatron.core import parallel_state
-from megatron.core.pipeline_parallel import combined_1f1b, schedules
+from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.moe import moe_utils
 
-from megatron_patches.patching.functions import require
+from megatron_patches.patching.functions import optional, require
 from megatron_patches.training.micro_batches.collective_watch import CollectiveWatch
 
 _COUNT = "num_microbatches"
@@ -19,7 +19,11 @@ _PASSES: tuple[tuple[Any, str, list[str]], ...] = (
     (schedules, "forward_step", [_COUNT]),
     (schedules, "backward_step", []),
     # With --overlap-moe-expert-parallel-comm, this stands for both.
-    (combined_1f1b, "combined_forward_backward_step", [_COUNT]),
+    (
+        optional("megatron.core.pipeline_parallel.combined_1f1b"),
+        "combined_forward_backward_step",
+        [_COUNT],
+    ),
 )
 
 

@@ -12,6 +12,7 @@ from failslow import __version__
 from failslow.config import script as scripts
 from failslow.config import torchrun
 from failslow.config.cluster import describe_cluster, is_loopback, read_cluster
+from failslow.config.preview import Preview, may_call_pretrain, preview
 from failslow.config.redaction import arguments_to_compare
 from failslow.config.settings import PRESETS, Settings, TrainerSettings
 from failslow.config.sources import flag, read_config, read_environment, validate
@@ -44,11 +45,19 @@ class Job(BaseModel, frozen=True):
     """How many GPUs this node's ranks take turns on; 0 if each rank has its own."""
     launch_ids: tuple[str, ...] = ()
     """What the operator or the scheduler calls this job."""
+    previewed: tuple[str, ...] | None = None
+    """The settings of a script that makes them in Python, as Megatron's flags."""
+
+    @property
+    def takes_flags(self) -> bool:
+        """Whether its command line is Megatron's."""
+        return self.kind == "megatron" and self.previewed is None
 
     @property
     def saves_in_folder(self) -> bool:
         """If not, jobs that have nothing to do with each other may have one `ckpt_dir`."""
-        named = self.settings.ckpt_dir or scripts.argument(self.script, "--save")
+        known = self.script if self.previewed is None else self.previewed
+        named = self.settings.ckpt_dir or scripts.argument(known, "--save")
         return self.kind == "bundled" or (self.kind == "megatron" and bool(named))
 
     def command_digest(self) -> str:
@@ -124,7 +133,12 @@ def resolve(
     ranks, rank_notes = torchrun.count_ranks(asked_ranks, gpus)
     if ranks is not None:
         settings = validate(Settings, values | {"nproc_per_node": ranks})
-    topology = _arrange_ranks(settings, kind, script, nnodes, gpus)
+    found = Preview()
+    if kind == "script":
+        found = _preview(script, settings, environ, nnodes, node_rank or 0, gpus)
+        kind = "script" if found.flags is None else "megatron"
+    known = script if found.flags is None else found.flags
+    topology = _arrange_ranks(settings, kind, known, nnodes, gpus)
 
     nproc = topology.world_size // nnodes
     # Nodes that meet on loopback are one machine, and so may see the same GPUs.
@@ -137,6 +151,8 @@ def resolve(
         )
 
     notes = [*describe_cluster(cluster, environ), *command.notes, *rank_notes]
+    if found.why:
+        notes.append(f"The script's layout and save folder are not known ahead, as {found.why}")
     if shared_gpus:
         notes.append(
             f"The ranks take turns on {shared_gpus} shared GPU(s), "
@@ -153,7 +169,7 @@ def resolve(
             notes.append(f"{why}: training on the CPU with Gloo and the {preset} preset")
 
     logdir = settings.logdir.expanduser().absolute()
-    ckpt_dir = _checkpoint_folder(settings, script if kind == "megatron" else ())
+    ckpt_dir = _checkpoint_folder(settings, known if kind == "megatron" else ())
     return Job(
         settings=settings,
         kind=kind,
@@ -169,11 +185,30 @@ def resolve(
         ckpt_dir=ckpt_dir or logdir / "checkpoints",
         notes=tuple(notes),
         shared_gpus=shared_gpus,
+        previewed=found.flags,
         launch_ids=(
             str(flags.get("rdzv_id") or environ.get("PET_RDZV_ID", "")),
             environ.get("SLURM_JOB_ID", ""),
         ),
     )
+
+
+def _preview(
+    script: Sequence[str],
+    settings: Settings,
+    environ: Mapping[str, str],
+    nnodes: int,
+    node: int,
+    gpus: int,
+) -> Preview:
+    env = settings.env | dict(environ)
+    if not may_call_pretrain(scripts.find_source(script), env):
+        return Preview()
+    nproc = settings.nproc_per_node or gpus or 1
+    place = {"RANK": node * nproc, "WORLD_SIZE": nnodes * nproc, "LOCAL_WORLD_SIZE": nproc}
+    place |= {"LOCAL_RANK": 0, "GROUP_RANK": node, "MASTER_PORT": 0}
+    env |= {name: str(value) for name, value in place.items()} | {"MASTER_ADDR": "127.0.0.1"}
+    return preview(script, "cuda" if gpus else "cpu", env)
 
 
 def _place_node(settings: Settings) -> tuple[int, int | None, str]:

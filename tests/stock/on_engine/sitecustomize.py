@@ -24,7 +24,7 @@ def use_engine():
         torch.cuda.get_device_properties = hopper
 
     def keep_engine():
-        arguments = sys.modules["megatron_patches.adapters.megatron_lm.arguments"]
+        arguments = sys.modules["megatron_patches.adapters.hooked.arguments"]
         arguments._ON_CPU = [each for each in arguments._ON_CPU if each[0] != "transformer_impl"]
 
     def in_fp8(config, finish=TransformerConfig.__post_init__):
@@ -38,7 +38,7 @@ def use_engine():
     if "UNSEEN" in os.environ:
         after_import(limits, overlook_fp8)
     cpu.report_one_device = report_hopper
-    after_import("megatron_patches.adapters.megatron_lm.arguments", keep_engine)
+    after_import("megatron_patches.adapters.hooked.arguments", keep_engine)
     if "AMAX_GROUP" in os.environ:
         TransformerConfig.__post_init__ = in_fp8
 

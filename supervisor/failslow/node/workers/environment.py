@@ -78,7 +78,7 @@ def base_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
 
 def _needs_one_connection(job: Job, env: Mapping[str, str]) -> bool:
     """Whether Megatron's `validate_args` would refuse the job without. Others it may slow."""
-    if job.kind != "megatron" or not _MORE_CONNECTIONS.isdisjoint(job.script):
+    if not job.takes_flags or not _MORE_CONNECTIONS.isdisjoint(job.script):
         return False
     if job.topology.tp == 1 and argument(job.script, "--context-parallel-size") in (None, "1"):
         return False

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from megatron.core.rerun_state_machine import get_rerun_state_machine
 
-from megatron_patches.adapters.megatron_lm.release import Call
 from megatron_patches.runtime.session import Session
 from megatron_patches.training.divergence import is_finite
 
@@ -23,20 +22,21 @@ class Results:
         self.rejected = False
         """Megatron has refused the coming step's result, and saves the state from before it."""
 
-    def run_step(self, call: Call, schedule: Callable[..., Any], then: Callable[[], None]) -> Any:
-        """Megatron's `train_step`, with `schedule` for its forward and backward passes.
-
-        `then` is called between those and the update.
-        """
+    def run_step(
+        self,
+        step: int,
+        proceed: Callable[[Callable[..., Any]], Any],
+        schedule: Callable[..., Any],
+        then: Callable[[], None],
+    ) -> Any:
+        """`proceed` makes the step with a schedule. `then` comes between that and the update."""
         passes = functools.partial(self._run_schedule, schedule, then)
-        call.arguments["forward_backward_func"] = passes
         try:
-            _, _, _, should_exit, *_ = result = call.proceed()
+            _, _, _, should_exit, *_ = result = proceed(passes)
         except RuntimeError as error:
             # With --rerun-mode disabled, this is how Megatron refuses a result.
             if "Unexpected result" in str(error):
                 traceback.print_exc()
-                step = call.arguments["iteration"] + 1
                 self._session.diverged(step, "the loss or a gradient is not finite", True)
             raise
         self.rejected |= bool(should_exit)

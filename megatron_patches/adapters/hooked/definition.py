@@ -5,12 +5,12 @@ compared too, so these are the ones that leave no mark there, or that say better
 """
 
 import contextlib
-from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from failslow.protocol.snapshots import Source
 from failslow.storage.checkpoints import CheckpointStore
+from megatron_patches.distributed.pipeline_layout import PATTERN
 
 _MODEL = """
     num_layers hidden_size ffn_hidden_size num_attention_heads group_query_attention
@@ -18,7 +18,7 @@ _MODEL = """
     normalization untie_embeddings_and_output_weights num_experts mtp_num_layers params_dtype
     expert_tensor_parallel_size context_parallel_size
 """
-_DATA = "seed data_parallel_random_init tokenizer_type vocab_size"
+_DATA = "seed random_seed data_parallel_random_init tokenizer_type vocab_size"
 # Megatron would load the old values of the later ones, and ignore the new without a word.
 _OPTIMIZER = """
     optimizer use_distributed_optimizer use_precision_aware_optimizer main_params_dtype
@@ -29,15 +29,17 @@ _OPTIMIZER = """
 _FILES = "tokenizer_model vocab_file merge_file"
 
 
-def define(args: Namespace) -> dict[str, Any]:
+def define(args: Any) -> dict[str, Any]:
     """`args` have been validated."""
     names = f"{_MODEL} {_DATA} {_OPTIMIZER}".split()
     values = {name: getattr(args, name) for name in names if hasattr(args, name)}
     values |= {name: Path(getattr(args, name, None) or "none").name for name in _FILES.split()}
+    if pattern := getattr(args, PATTERN, None):
+        values[PATTERN] = pattern.replace("|", "")
     return {"--" + name.replace("_", "-"): value for name, value in values.items()}
 
 
-def source(args: Namespace, reads_disk: bool) -> Source:
+def source(args: Any, reads_disk: bool) -> Source:
     """The other run that the script's own flags begin from."""
     own = args.save and args.load and Path(args.save).resolve() == Path(args.load).resolve()
     if args.load and not own:

@@ -1,14 +1,11 @@
 """Change Megatron's arguments as supervision needs. No change alters what the model learns."""
 
-import functools
 import re
 import shlex
-from argparse import Namespace
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from failslow.config.script import argument
 from failslow.errors import UserError
@@ -16,15 +13,16 @@ from failslow.protocol.snapshots import Source
 from failslow.protocol.worker_messages import Assignment
 from failslow.storage.checkpoints import TRACKER, CheckpointStore
 from failslow.storage.files import patiently
-from megatron_patches.adapters.megatron_lm import definition, own_split
-from megatron_patches.distributed.pipeline_layout import pipeline_layout
+from megatron_patches.adapters.hooked import definition, notation, own_split
+from megatron_patches.distributed.pipeline_layout import LAYOUT, PATTERN
+from megatron_patches.patching.functions import temporarily
 from megatron_patches.training.features import RESTARTS, Configs, Features
 from megatron_patches.training.splits import Splits
 from megatron_patches.training.trainer import Setup
 
 # Megatron wants an interval with --save, and this one never comes.
 _NEVER = 10**9
-_NOT_KNOWN = "the script does not import pretrain itself, so its layout and --save were not known"
+_NOT_KNOWN = "its layout and its save folder were not known before it started"
 _ON_CPU = (
     ("distributed_backend", "gloo", "--distributed-backend gloo"),
     ("transformer_impl", "local", "--transformer-impl local"),
@@ -65,12 +63,12 @@ def flags_without_hooks(assignment: Assignment, given: Sequence[str]) -> list[st
     }
     if job.settings.ckpt_dir and argument(given, "--save") is None:
         wanted |= {"--save": job.ckpt_dir, "--load": job.ckpt_dir, "--save-interval": _NEVER}
-    missing = [flag for flag in wanted if job.kind == "megatron" and argument(given, flag) is None]
+    missing = [flag for flag in wanted if job.takes_flags and argument(given, flag) is None]
     return [word for flag in missing for word in (flag, str(wanted[flag]))]
 
 
 class Arguments:
-    def __init__(self, args: Namespace, assignment: Assignment) -> None:
+    def __init__(self, args: Any, assignment: Assignment) -> None:
         self.args, self._job, self._launch = args, assignment.job, assignment.launch
         self.added: list[str] = []
         self.dropped: list[str] = []
@@ -115,28 +113,24 @@ class Arguments:
             self._choose_checkpoint()
 
     def after_validation(self) -> None:
-        args, stages = self.args, self.args.pipeline_model_parallel_size
+        args, from_memory = self.args, bool(self._launch.resume.snapshot)
         self._definition = definition.define(args)
-        self.splits = Splits(args.num_layers or 0)
-        chunks = stages * (args.virtual_pipeline_model_parallel_size or 1)
-        from_memory = bool(self._launch.resume.snapshot)
-        tied_to = () if from_memory else own_split.of_checkpoint(args, chunks)
-        if stages == 1:
+        tied_to = () if from_memory else own_split.of_checkpoint(args, notation.count_chunks(args))
+        own = self.splits = notation.own_splits(args)
+        if not own.own:
             return
-        names = (*own_split.FLAGS, "pipeline_model_parallel_layout")
-        self._own_flags = {name: getattr(args, name) for name in names}
-        # All but the transformer layers stays where the script put it.
-        layout = functools.partial(pipeline_layout, others=own_split.other_parts(args, chunks))
-        own = self.splits._replace(own=own_split.layers(args, chunks), layout=layout)
+        names = (LAYOUT, PATTERN, *notation.FLAGS)
+        self._own_flags = {name: getattr(args, name) for name in names if hasattr(args, name)}
         features = self.features().with_configs(Configs(args))
         self.splits = own.following(self._launch.plan.layers, features, from_memory, tied_to)
         if first := self.splits.first:
             stuck = not features.can("handover") or getattr(args, "nccl_ub", False)
             if tied_to and stuck and not args.skip_train:
                 raise own.cannot_leave(first, "it cannot move its layers in memory")
-            self._set("pipeline_model_parallel_layout", layout(first))
-            for name in own_split.FLAGS:
+            for name in notation.FLAGS:
                 self._drop(name)
+            for name, value in own.arguments(first).items():
+                self._set(name, value)
 
     def features(self) -> Features:
         """As far as the way that the job was started rules remedies out."""
@@ -151,6 +145,8 @@ class Arguments:
             features.refuse(["save"], "its nodes do not share the --save folder")
         if job.settings.launcher != "direct":
             features.refuse(["reassign"], f"{job.settings.launcher} places its ranks")
+        if why := notation.obstacle(self.args):
+            features.refuse(["repartition"], why)
         return features
 
     def setup(self) -> Setup:
@@ -167,8 +163,7 @@ class Arguments:
 
     def with_own_split(self) -> AbstractContextManager[object]:
         """Save in this. A checkpoint holds the arguments, and they are to be the user's."""
-        flags = self._own_flags
-        return mock.patch.multiple(self.args, **flags) if flags else nullcontext()
+        return temporarily(self.args, **self._own_flags)
 
     def drop_first_start_flags(self) -> None:
         for name in _FIRST_START_ONLY:

@@ -1,52 +1,18 @@
-"""The script's own split of the layers, at which its checkpoints must load without failslow."""
+"""Checkpoints that are tied to a split, and so must be written at the script's own."""
 
 import sys
-from argparse import Namespace
 from pathlib import Path
+from typing import Any
 
 from failslow.errors import UserError
 from failslow.storage.checkpoints import CheckpointStore, Manifest
 from failslow.storage.files import patiently
-from megatron_patches.distributed.pipeline_layout import usual_parts
 
-# Megatron's ways to give a split beside a layout.
-FLAGS = (
-    "decoder_first_pipeline_num_layers",
-    "decoder_last_pipeline_num_layers",
-    "account_for_embedding_in_pipeline_split",
-    "account_for_loss_in_pipeline_split",
-)
 # Of Megatron's formats, only torch_dist numbers the layers across stages. It writes this file.
 _GLOBAL_NAMES = "metadata.json"
 
 
-def other_parts(args: Namespace, chunks: int) -> list[list[str]]:
-    """What each chunk holds, by the script's own settings."""
-    if not args.pipeline_model_parallel_layout:
-        return usual_parts(chunks, args.mtp_num_layers or 0)
-    # Hooks import this file also for releases that lack it.
-    from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
-
-    parsed = PipelineParallelLayerLayout.parse_str_to_list(args.pipeline_model_parallel_layout)
-    return [[part.name for part in chunk] for chunk in parsed]
-
-
-def layers(args: Namespace, chunks: int) -> tuple[int, ...]:
-    """As Megatron would divide them. `args` have been validated."""
-    if args.pipeline_model_parallel_layout:
-        return tuple(parts.count("decoder") for parts in other_parts(args, chunks))
-    stages, total = args.pipeline_model_parallel_size, args.num_layers or 0
-    first, last, embedding, loss = (getattr(args, name, None) for name in FLAGS)
-    ends = {stage: n for stage, n in ((0, first), (stages - 1, last)) if n is not None}
-    middle = total + bool(embedding) + bool(loss) - sum(ends.values())
-    share = middle // max(1, stages - len(ends))
-    counts = [ends.get(chunk % stages, share) // (chunks // stages) for chunk in range(chunks)]
-    counts[0] -= bool(embedding)
-    counts[-1] -= bool(loss)
-    return tuple(counts)
-
-
-def ties(args: Namespace) -> str:
+def ties(args: Any) -> str:
     """Why this job's checkpoints load only at the split that wrote them, if so."""
     if not args.save:
         return ""
@@ -54,7 +20,7 @@ def ties(args: Namespace) -> str:
         return f"checkpoints in --ckpt-format {args.ckpt_format} load only at their own split"
     if args.no_save_optim:
         return ""
-    if args.use_precision_aware_optimizer:
+    if getattr(args, "use_precision_aware_optimizer", False):
         return "the precision-aware optimizer's checkpoints load only at their own split"
     if args.use_distributed_optimizer and not saves_reshardably(args):
         return (
@@ -64,11 +30,11 @@ def ties(args: Namespace) -> str:
     return ""
 
 
-def saves_reshardably(args: Namespace) -> bool:
+def saves_reshardably(args: Any) -> bool:
     return bool(getattr(args, "dist_ckpt_optim_fully_reshardable", False))
 
 
-def of_checkpoint(args: Namespace, chunks: int) -> tuple[int, ...]:
+def of_checkpoint(args: Any, chunks: int) -> tuple[int, ...]:
     """The only split at which the checkpoint to load can be read, if its manifest names one."""
     folder, weights_only = args.load, args.finetune or args.no_load_optim or args.skip_train
     step = args.ckpt_step or None

@@ -1,0 +1,1 @@
+"""Supervise an unchanged script that calls Megatron-Bridge's `pretrain` or `finetune`."""

@@ -1,0 +1,106 @@
+"""Where Bridge's training loop is patched."""
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from failslow.errors import UserError
+from megatron_patches.adapters.bridge.arguments import ConfigView
+from megatron_patches.adapters.hooked.arguments import Arguments
+from megatron_patches.adapters.hooked.call import Call
+from megatron_patches.adapters.hooked.hooks import Functions, TrainerHooks
+from megatron_patches.patching.functions import PatchError, require
+from megatron_patches.runtime.channel import get_channel
+
+# By module of `megatron.bridge`, and then others that import the same names.
+_FUNCTIONS: dict[str, Functions] = {
+    "training.setup": {
+        "_build_distributed_model": ("cfg",),
+        "setup_optimizer": ("model",),
+        "_should_load_checkpoint": ("checkpoint_manager",),
+        "_update_model_config_funcs": ("model", "optimizer"),
+    },
+    "data.loaders": {"build_train_valid_test_data_loaders": ()},
+    "training.train training.pretrain": {
+        "train": ("checkpoint_manager", "train_data_iterator"),
+        "train_step": ("forward_backward_func",),
+        "evaluate_and_print_results": (),
+        "checkpoint_and_decide_exit": (),
+        "_finish_train": (),
+    },
+    "training.checkpointing": {
+        "save_checkpoint": ("optimizer", "non_persistent_ckpt"),
+        "maybe_save_dataloader_state": ("dataloader_save_path",),
+        "maybe_finalize_async_save": ("blocking",),
+    },
+}
+
+
+def _module(name: str) -> ModuleType:
+    return importlib.import_module(f"megatron.bridge.{name}")
+
+
+class BridgeHooks(TrainerHooks):
+    """Make one once `megatron.bridge.training.pretrain` has been imported."""
+
+    def __init__(self, await_rank: Callable[[], None]) -> None:
+        super().__init__(await_rank)
+        pretrain, self._obstacle = _module("training.pretrain"), ""
+        self._arguments: Arguments | None = None
+        try:
+            from megatron_patches.adapters.bridge.trainer import BridgeTrainer
+
+            self._new_trainer = BridgeTrainer
+            for modules, functions in _FUNCTIONS.items():
+                self._add_for_trainer(functions, *map(_module, modules.split()))
+            require(pretrain, "_pretrain", "state", "callback_manager")
+            require(_module("training.setup"), "initialize_megatron", "allow_no_cuda")
+            self._add("_pretrain", self._pretrain, pretrain)
+            self._add("initialize_megatron", self._join_ranks, _module("training.setup"))
+        except (PatchError, ImportError) as error:
+            self._obstacle = f"this Megatron-Bridge is not as the hooks expect: {error}"
+        # The other hooks wait for this one, so that they go around the script's own patches.
+        self._add("runtime_config_update", self._validate, pretrain)
+        self._hook_set.apply(["runtime_config_update"])
+
+    def _validate(self, call: Call) -> Any:
+        (config,) = call.arguments.values()
+        if why := self._obstacle or _unfit(config):
+            self._stand_down(why)
+            return call.proceed()
+        arguments = Arguments(ConfigView(config), get_channel().assignment)
+        arguments.before_validation({})
+        try:
+            result = call.proceed()
+        except (AssertionError, ValueError) as error:
+            if not str(error):
+                raise
+            raise UserError(f"Megatron-Bridge refuses the script's config: {error}") from error
+        arguments.after_validation()
+        self._arguments = arguments
+        return result
+
+    def _pretrain(self, call: Call) -> Any:
+        self._state, self._callbacks = (
+            call.arguments["state"],
+            call.arguments.get("callback_manager"),
+        )
+        return call.proceed()
+
+    def _join_ranks(self, call: Call) -> Any:
+        result = self._initialize(call)
+        if arguments := self._arguments:
+            state, callbacks = self._state, self._callbacks
+            self._take_over(lambda: self._new_trainer(get_channel(), arguments, state, callbacks))
+        return result
+
+
+def _unfit(config: Any) -> str | None:
+    if config.inprocess_restart and config.inprocess_restart.enabled:
+        return "inprocess_restart restarts it from within"
+    if config.dist.use_decentralized_pg or config.dist.lazy_mpu_init:
+        return "it keeps its process groups apart from megatron-core's"
+    if not hasattr(config.model, "num_layers"):
+        return "its model is made of several"
+    return None

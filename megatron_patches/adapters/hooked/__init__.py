@@ -1,0 +1,1 @@
+"""What the adapters share that hook a trainer from outside: Megatron-LM and Megatron-Bridge."""

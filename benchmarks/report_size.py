@@ -15,7 +15,7 @@ import tempfile
 from pathlib import Path
 
 from failslow.topology.layout import Topology
-from tests.report.runs import MadeUpRun, slow_spell
+from tests.history.runs import MadeUpRun, slow_spell
 
 STEPS = 100_000
 MAX_MEGABYTES = 5

@@ -24,6 +24,8 @@ from failslow.control.reporter import Reporter
 from failslow.control.state import ControllerState
 from failslow.control.steps import StepJoiner
 from failslow.control.transitions import JobState
+from failslow.exporters.prometheus import Metrics
+from failslow.exporters.tracker_process import TrackerProcess
 from failslow.measure.step import RANK_ROW
 from failslow.node.telemetry.sensors import Sensors
 from failslow.node.telemetry.summaries import Telemetry
@@ -32,8 +34,6 @@ from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Order
 from failslow.protocol.reports import REPORTS, NodeStatus, StepSummary, WorkerInfo, Workers
 from failslow.protocol.worker_messages import StepReport
-from failslow.report.feed import Feed
-from failslow.report.metrics import Metrics
 from failslow.report.page import write_report
 from failslow.runlog.event_log import EventLog
 from failslow.runlog.folder import timestamp
@@ -170,12 +170,12 @@ def test_no_number_from_a_worker_breaks_anything(
 
 
 def test_no_field_of_a_notice_ends_a_tracker(tmp_path):
-    feed = Feed("tensorboard", str(tmp_path / "board"), "run", tmp_path)
+    tracker = TrackerProcess("tensorboard", str(tmp_path / "board"), "run", tmp_path)
     for value in (math.nan, math.inf, 1e300, -1, 10**400, "text"):
         fields = dict.fromkeys(("step", "loss", "exit_code"), value)
-        feed.add({"event": "validation", "timestamp": timestamp(1), "message": ""} | fields)
-    feed.end()
-    assert feed.close(time.monotonic() + 200) is None
+        tracker.add({"event": "validation", "timestamp": timestamp(1), "message": ""} | fields)
+    tracker.end()
+    assert tracker.close(time.monotonic() + 200) is None
 
 
 def test_status_says_that_its_data_are_stale_once_the_controller_is_silent(client, tmp_path):

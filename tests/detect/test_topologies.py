@@ -6,7 +6,7 @@ import pytest
 
 from failslow.detect.detector import Detector
 from failslow.detect.hardware import preflight_test
-from failslow.detect.survey import used_pairs
+from failslow.detect.link_tests import used_pairs
 from failslow.measure.step import Clock, Step
 from failslow.probe.communicators import CommunicatorTable
 from failslow.probe.format import Membership

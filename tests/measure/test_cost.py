@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from failslow.measure.cost import device_cost
+from failslow.measure.slowness import rank_slowness
 from failslow.measure.step import Step, rank_rows
-from failslow.report.slowness import rank_slowness
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
 

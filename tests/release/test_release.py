@@ -18,8 +18,8 @@ from click.testing import CliRunner
 
 from failslow.cli import main, run
 from failslow.config.job import resolve
+from failslow.history.run_history import read_history
 from failslow.report.page import write_report
-from failslow.report.story import read_story
 from failslow.runlog.rank_history import read_rank_history
 from tests.release.pinned import FIXTURES, check_losses, pinned, unpack
 from tests.stock.jobs import OWN_SCRIPT, checkout
@@ -98,10 +98,10 @@ def test_a_log_folder_opens_whole(tmp_path):
     total_ms = sum(float(sample.ranks["compute_ms"].sum()) for sample in samples)
     assert total_ms == pytest.approx(expected["compute_ms"])
 
-    story = read_story(tmp_path)
-    assert not story.notes and story.length == found["points"]
-    assert len(story.records.events) == (tmp_path / "latest/events.jsonl").read_text().count("\n")
-    assert story.stretches[-1].plan.layers == (1, 3)
+    history = read_history(tmp_path)
+    assert not history.notes and history.length == found["points"]
+    assert len(history.records.events) == (tmp_path / "latest/events.jsonl").read_text().count("\n")
+    assert history.stretches[-1].plan.layers == (1, 3)
     page = write_report(tmp_path).read_text()
     assert "Rank 1 on host node-a was slow" in page and "killed by SIGKILL" in page
 

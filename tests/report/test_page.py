@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from failslow.cli.main import main
 from failslow.report import page
 from failslow.topology.layout import Topology
+from tests.history.runs import MadeUpRun, eventful
 from tests.report.browser import CHROMIUM, look_at
-from tests.report.runs import MadeUpRun, eventful
 
 MARKUP = '</pre><script>alert(1)</script><img src=x>"{{ 7 * 7 }}&amp;'
 

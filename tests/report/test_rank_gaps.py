@@ -2,9 +2,9 @@
 
 import tracemalloc
 
+from failslow.history.run_history import read_history
 from failslow.report import charts
 from failslow.report.page import render
-from failslow.report.story import read_story
 
 
 def story_of(path, ranks, slow):
@@ -14,7 +14,7 @@ def story_of(path, ranks, slow):
         for rank in ranks
     )
     path.write_text("step,rank,compute_ms,step_ms\n" + "".join(rows))
-    return read_story(path)
+    return read_history(path)
 
 
 def test_the_highest_rank_number_costs_no_memory(tmp_path):
@@ -22,22 +22,22 @@ def test_the_highest_rank_number_costs_no_memory(tmp_path):
     story_of(tmp_path / "ranks.csv", (0, 1), 1)
     tracemalloc.start()
     try:
-        story = story_of(tmp_path / "ranks.csv", (0, 5, 131_071), 131_071)
+        history = story_of(tmp_path / "ranks.csv", (0, 5, 131_071), 131_071)
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
     # A row for each number would take 537 MB in the chart and 60 MB in the detector.
     assert peak < 10e6
-    bands = charts.heat_bands(story, "rank")
+    bands = charts.heat_map_bands(history, "rank")
     assert [(band.label, bool(band.paths)) for band in bands] == [
         *(("rank 0", False), ("rank 5", False)),
         ("rank 131071", True),
     ]
-    page = render(story)
+    page = render(history)
     assert b"3 ranks measured" in page and b"each row shows its slowest" not in page
 
 
 def test_grouped_bands_are_named_after_their_ranks(tmp_path):
-    story = story_of(tmp_path / "ranks.csv", range(0, 128_000, 1000), 77_000)
-    bands = charts.heat_bands(story, "rank")
+    history = story_of(tmp_path / "ranks.csv", range(0, 128_000, 1000), 77_000)
+    bands = charts.heat_map_bands(history, "rank")
     assert [band.label for band in bands if band.paths] == ["rank 77000", "76000–79000"]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from failslow.analyze.sources import Reading, Source, unreadable
+from failslow.analyze.sources import Reading, StepSource, unreadable
 from failslow.detect.detector import Detector
 from failslow.measure.step import Episode
 
@@ -17,7 +17,7 @@ class Analysis:
     warning: str | None = None
 
 
-def analyze_source(source: Source, visit: Callable[[Reading], None] | None = None) -> Analysis:
+def analyze_source(source: StepSource, visit: Callable[[Reading], None] | None = None) -> Analysis:
     """`visit` sees each reading, so that one pass can serve a chart as well."""
     detector = Detector(source.topology)
     episodes: list[Episode] = []

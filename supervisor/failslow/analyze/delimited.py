@@ -12,7 +12,7 @@ from itertools import chain, islice
 import numpy as np
 
 from failslow.analyze import numbers
-from failslow.analyze.source import Source
+from failslow.analyze.source import StepSource
 from failslow.analyze.table import COLUMNS, Table
 from failslow.analyze.text import take
 from failslow.errors import UserError
@@ -47,7 +47,7 @@ _EXPECTED = "'step,time_ms', or 'step,rank,dp_rank,stage,compute_ms,step_ms' for
 
 
 @dataclass(frozen=True)
-class Header:
+class TableHeader:
     line: int
     delimiter: str
     cells: list[str]
@@ -66,20 +66,20 @@ def _split(line: str, delimiter: str) -> list[str]:
         return [line]
 
 
-def possible_headers(lines: list[str]) -> Iterator[Header]:
+def possible_headers(lines: list[str]) -> Iterator[TableHeader]:
     """Each way to read one of these lines as a header, with no column known yet."""
     for number, line in enumerate(lines, 1):
         if len(line) <= LONGEST_ROW and "step" in line.lower():
             for delimiter in ",;\t":
                 if len(cells := _split(line, delimiter)) > 1:
-                    yield Header(number, delimiter, cells, {})
+                    yield TableHeader(number, delimiter, cells, {})
 
 
 def _is_count(column: str) -> bool:
     return column.partition(" of ")[0] in _COUNTS
 
 
-def find_header(lines: list[str], name: str) -> Header | None:
+def find_header(lines: list[str], name: str) -> TableHeader | None:
     """The header among a file's first lines, or None if the file is no table."""
     near_miss = None
     for number, line in enumerate(lines, 1):
@@ -101,7 +101,7 @@ def find_header(lines: list[str], name: str) -> Header | None:
                     "one. Remove or rename one of them."
                 )
             else:
-                return Header(number, delimiter, cells, columns)
+                return TableHeader(number, delimiter, cells, columns)
     if near_miss and near_miss[0] <= 5 and not any("|" in line for line in lines):
         raise UserError(
             f"{name}, line {near_miss[0]}: the header {near_miss[1][:200]!r} has no column of "
@@ -111,7 +111,7 @@ def find_header(lines: list[str], name: str) -> Header | None:
 
 
 def _cells(
-    header: Header, sample: list[tuple[int, str]], columns: Collection[str]
+    header: TableHeader, sample: list[tuple[int, str]], columns: Collection[str]
 ) -> list[tuple[int, str]]:
     positions = sorted(header.columns[column][0] for column in columns)
     return [
@@ -122,7 +122,7 @@ def _cells(
     ]
 
 
-def _decimal_marks(header: Header, sample: list[tuple[int, str]], name: str) -> dict[str, str]:
+def _decimal_marks(header: TableHeader, sample: list[tuple[int, str]], name: str) -> dict[str, str]:
     """By column. A spreadsheet may keep timestamps as text while it rewrites the numbers."""
     clocks = [column for column in header.columns if column.partition(" of ")[0] == "clock"]
     others = [column for column in header.columns if not _is_count(column) and column not in clocks]
@@ -131,7 +131,7 @@ def _decimal_marks(header: Header, sample: list[tuple[int, str]], name: str) -> 
     return dict.fromkeys(header.columns, mark) | dict.fromkeys(clocks, clock_mark or mark)
 
 
-def _decimal_mark(header: Header, cells: list[tuple[int, str]], name: str) -> str:
+def _decimal_mark(header: TableHeader, cells: list[tuple[int, str]], name: str) -> str:
     if mark := numbers.decimal_mark_of(cell for _, cell in cells):
         return mark
     usual = "," if header.delimiter == ";" else "."
@@ -152,7 +152,7 @@ def _is_cut_off(cells: list[str], previous: list[str]) -> bool:
     return len(last) == 1 and len(last[0]) < len(before[0]) and (len(before) > 1 or not last[0][2:])
 
 
-def _body(header: Header, lines: Iterator[str], name: str) -> Iterator[tuple[int, str]]:
+def _body(header: TableHeader, lines: Iterator[str], name: str) -> Iterator[tuple[int, str]]:
     for number, line in islice(enumerate(lines, 1), header.line, None):
         if len(line) > LONGEST_ROW:
             raise UserError(
@@ -163,8 +163,8 @@ def _body(header: Header, lines: Iterator[str], name: str) -> Iterator[tuple[int
 
 
 def _rows(
-    table: Source,
-    header: Header,
+    table: StepSource,
+    header: TableHeader,
     all_lines: Iterator[str],
     needed: Collection[str],
     garbled: float = math.nan,
@@ -223,7 +223,7 @@ def _second_try(cell: str, mark: str, unit: float, where: str) -> float:
     return value
 
 
-def read_delimited(table: Table, header: Header, lines: Iterator[str]) -> None:
+def read_delimited(table: Table, header: TableHeader, lines: Iterator[str]) -> None:
     """Fill the table from all of a file's lines."""
     needed = {"step", "rank", "compute_ms" if "compute_ms" in header.columns else "time_ms"}
     if "rank" not in header.columns and "time_ms" in header.columns:
@@ -231,7 +231,7 @@ def read_delimited(table: Table, header: Header, lines: Iterator[str]) -> None:
     table.fill(list(header.columns), _rows(table, header, lines, needed))
 
 
-def read_array(source: Source, header: Header, lines: Iterator[str]) -> np.ndarray:
+def read_array(source: StepSource, header: TableHeader, lines: Iterator[str]) -> np.ndarray:
     """A row for each of a file's, and a column for each known one.
 
     An empty cell is NaN, and one with text is infinite.

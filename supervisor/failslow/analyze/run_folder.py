@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
-from failslow.analyze.source import Reading, Source
+from failslow.analyze.source import Reading, StepSource
 from failslow.analyze.text import chunks_of, read_lines
 from failslow.errors import UserError
 from failslow.measure.step import Cause, Episode, Step
@@ -42,7 +42,7 @@ def _whole_numbers(values: Any) -> tuple[int, ...]:
     return tuple(int(value) for value in values or ())
 
 
-class RunFolder(Source):
+class RunFolder(StepSource):
     def __init__(self, folder: Path, steps_file: str = STEPS_FILE) -> None:
         super().__init__(str(folder))
         self.folder = folder

@@ -10,12 +10,12 @@ from dataclasses import replace
 from itertools import chain, groupby, islice
 from statistics import median
 
-from failslow.analyze.source import Reading, Source
+from failslow.analyze.source import Reading, StepSource
 
 _WINDOWS = range(2, 11)
 
 
-def undo_sliding_means(readings: Iterable[Reading], source: Source) -> Iterator[Reading]:
+def undo_sliding_means(readings: Iterable[Reading], source: StepSource) -> Iterator[Reading]:
     for _, run in groupby(readings, lambda reading: reading.step.generation):
         head = list(islice(run, 2 * _WINDOWS[-1] + 2))
         misfit, window = min((_misfit(head, window), window) for window in _WINDOWS)

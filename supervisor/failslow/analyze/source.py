@@ -13,7 +13,7 @@ class Reading(NamedTuple):
     loss: float | None = None
 
 
-class Source(ABC):
+class StepSource(ABC):
     """A run's steps. Each pass reads the input again, so a piped log allows only one."""
 
     def __init__(self, name: str) -> None:

@@ -15,17 +15,17 @@ from failslow.analyze.charts.wandb_csv import read_wandb_csv
 from failslow.analyze.delimited import HEADER_LINES, find_header, possible_headers, read_delimited
 from failslow.analyze.logs.step_log import StepLog
 from failslow.analyze.run_folder import RunFolder, find_run
-from failslow.analyze.source import Reading, Source
+from failslow.analyze.source import Reading, StepSource
 from failslow.analyze.table import Table
 from failslow.analyze.text import chunks_of, read_lines, take
 from failslow.errors import UserError
 
-__all__ = ["Reading", "Source", "open_source"]
+__all__ = ["Reading", "StepSource", "open_source"]
 
 _HEAD_CHARACTERS = 2**24
 
 
-def open_source(path: str | Path) -> Source:
+def open_source(path: str | Path) -> StepSource:
     """Open a folder, a log, an event file, a CSV file or a Parquet trace. `-` is standard input."""
     try:
         if str(path) == "-":
@@ -47,7 +47,7 @@ def unreadable(error: OSError, path: str | Path) -> UserError:
     )
 
 
-def _open_folder(path: Path) -> Source:
+def _open_folder(path: Path) -> StepSource:
     try:
         run = find_run(path)
     except UserError:
@@ -71,7 +71,7 @@ def _read(path: Path) -> Iterator[bytes]:
         yield from chunks_of(file)
 
 
-def _open_stream(name: str, chunks: Iterator[bytes], path: Path | None) -> Source:
+def _open_stream(name: str, chunks: Iterator[bytes], path: Path | None) -> StepSource:
     """`path` is given where the input can be read again."""
     first = next(chunks, b"")
     chunks = chain([first], chunks)
@@ -86,7 +86,7 @@ def _open_stream(name: str, chunks: Iterator[bytes], path: Path | None) -> Sourc
     return _open_text(name, chunks, path)
 
 
-def _open_text(name: str, chunks: Iterator[bytes], path: Path | None) -> Source:
+def _open_text(name: str, chunks: Iterator[bytes], path: Path | None) -> StepSource:
     notes: list[str] = []
     lines = read_lines(chunks, name, notes.append)
     head = take(lines, HEADER_LINES, _HEAD_CHARACTERS, len)
@@ -108,7 +108,7 @@ def _open_text(name: str, chunks: Iterator[bytes], path: Path | None) -> Source:
     if path and head[0].startswith("{") and '"time_ms"' in head[0]:
         return RunFolder(path.parent, path.name)
 
-    def first_pass(source: Source) -> Iterator[str]:
+    def first_pass(source: StepSource) -> Iterator[str]:
         yield from chain(head, lines)
         for note in notes:
             source.note(note)

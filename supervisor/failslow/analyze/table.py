@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from failslow.analyze.source import Reading, Source
+from failslow.analyze.source import Reading, StepSource
 from failslow.errors import UserError
 from failslow.measure.step import RANK_ROW, Step, rank_rows
 from failslow.topology.layout import Topology
@@ -42,7 +42,7 @@ class ListedLayout(Topology):
         return self.replicas[rank]
 
 
-class Table(Source):
+class Table(StepSource):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self._spool = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as the table)

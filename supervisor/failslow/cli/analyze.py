@@ -8,7 +8,7 @@ import click
 
 if TYPE_CHECKING:
     from failslow.analyze.analysis import Analysis
-    from failslow.report.said import Said
+    from failslow.history.episode_details import EpisodeDetails
 
 FORMAT = 1
 # With fewer step times than this, the detector has had no window to compare with a baseline.
@@ -27,14 +27,14 @@ def analyze(path: str, as_json: bool) -> None:
     """
     from failslow.analyze.analysis import analyze_source
     from failslow.analyze.sources import open_source
-    from failslow.report.said import said_of
+    from failslow.history.episode_details import logged_details
 
     analysis = analyze_source(source := open_source(path))
-    said = said_of(analysis.episodes, source)
-    click.echo(_as_json(analysis, said) if as_json else _as_text(analysis, said))
+    details = logged_details(analysis.episodes, source)
+    click.echo(_as_json(analysis, details) if as_json else _as_text(analysis, details))
 
 
-def _as_json(analysis: "Analysis", said: "list[Said]") -> str:
+def _as_json(analysis: "Analysis", details: "list[EpisodeDetails]") -> str:
     from failslow.detect.advice import advise
 
     episodes = [
@@ -51,13 +51,13 @@ def _as_json(analysis: "Analysis", said: "list[Said]") -> str:
             "advice": advise(episode, commands),
         }
         | ({"devices": [each.fields() for each in locations]} if locations else {})
-        for episode, (locations, commands) in zip(analysis.episodes, said, strict=True)
+        for episode, (locations, commands) in zip(analysis.episodes, details, strict=True)
     ]
     result = {"format": FORMAT, "points": analysis.points, "episodes": episodes}
     return json.dumps({**result, "notes": analysis.notes}, indent=2)
 
 
-def _as_text(analysis: "Analysis", said: "list[Said]") -> str:
+def _as_text(analysis: "Analysis", details: "list[EpisodeDetails]") -> str:
     from failslow.detect.advice import advise, describe
     from failslow.topology.placement import with_locations
 
@@ -72,7 +72,7 @@ def _as_text(analysis: "Analysis", said: "list[Said]") -> str:
         lines.append("That is too few to judge." if too_few else "No sustained slowdown was found.")
     advised = set()
     for number, episode in enumerate(analysis.episodes, 1):
-        locations, commands = said[number - 1]
+        locations, commands = details[number - 1]
         lines += ["", f"{number}. {with_locations(describe(episode), locations)}"]
         lines += [f"   {sentence}" for sentence in episode.evidence]
         if (advice := advise(episode, commands)) not in advised:

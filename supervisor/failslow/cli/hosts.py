@@ -10,7 +10,7 @@ import click
 
 from failslow.cli.tables import open_console, table_of
 from failslow.errors import UserError
-from failslow.report.phrases import counted, duration
+from failslow.report.formatting import counted, duration
 
 # The list goes into a command line, and a log folder may be anybody's.
 _NODE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
@@ -24,11 +24,11 @@ _NODE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 )
 def hosts(paths: tuple[Path, ...], as_json: bool, exclude_list: bool) -> None:
     """Show each host's and GPU's faults over all runs under these folders, the worst first."""
-    from failslow.report.hosts import survey_hosts
+    from failslow.history.hosts import tally_hosts
 
     if as_json and exclude_list:
         raise UserError("Give either --json or --exclude-list.")
-    found = survey_hosts(list(paths))
+    found = tally_hosts(list(paths))
     for why in found["skipped"]:
         click.echo(f"Skipped {_printable(why)}", err=True)
     excluded = ",".join(dict.fromkeys(_node_names(found["hosts"])))

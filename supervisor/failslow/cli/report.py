@@ -1,4 +1,4 @@
-"""`failslow report`: write a run's story as one HTML page."""
+"""`failslow report`: write a run's report as one HTML page."""
 
 from pathlib import Path
 
@@ -15,7 +15,7 @@ import click
     help="Where to write. Default: report.html in the run's folder; for a log, in this one.",
 )
 def report(path: str, output: Path | None) -> None:
-    """Write a run's story as one HTML page that works offline.
+    """Write a run's report as one HTML page that works offline.
 
     PATH is the log folder of a running, finished or killed job, or anything else that
     `failslow analyze` reads.

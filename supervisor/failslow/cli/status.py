@@ -18,7 +18,7 @@ from failslow.cli.tables import open_console
 from failslow.detect.advice import advise, describe
 from failslow.measure.step import Episode
 from failslow.protocol.status import Status, progress_line
-from failslow.report.phrases import counted, duration, some, what_it_lost
+from failslow.report.formatting import counted, duration, some, what_it_lost
 from failslow.topology.placement import with_locations
 
 _WATCH_SECONDS = 1

@@ -4,7 +4,7 @@ import ipaddress
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from failslow.config.schedulers import MPI_VARIABLES, Reading, read_scheduler
+from failslow.config.schedulers import MPI_VARIABLES, SourcedValue, read_scheduler
 from failslow.config.schedulers import first_host as first_host  # Programs import it from here.
 from failslow.config.sources import flag
 from failslow.errors import UserError
@@ -25,7 +25,7 @@ def read_cluster(
     environ: Mapping[str, str],
     config: Mapping[str, Any],
     hands_out_ranks: bool = False,
-) -> dict[str, Reading]:
+) -> dict[str, SourcedValue]:
     """The cluster settings that anything sets, each with where it came from.
 
     With `hands_out_ranks`, the line is meant for a torchrun that ignores --node-rank.
@@ -40,12 +40,14 @@ def read_cluster(
     usable = {v: value for v, value in environ.items() if v not in ignored}
     readings = {}
     for name in _VARIABLES:
-        reading = Reading(given[name], flag(name)) if name in given else _exported(name, usable)
+        reading = (
+            SourcedValue(given[name], flag(name)) if name in given else _exported(name, usable)
+        )
         if name == "node_rank" and scheduler.crowded and not reading:
             raise UserError(scheduler.crowded)
         reading = reading or scheduler.readings.get(name)
         if reading or name in config:
-            readings[name] = reading or Reading(config[name], "the config file")
+            readings[name] = reading or SourcedValue(config[name], "the config file")
     if hands_out_ranks and scheduler.numbers(readings.get("nnodes")):
         # Such lines often have a rank that the batch script filled in, the same on all nodes.
         readings["node_rank"] = scheduler.readings["node_rank"]
@@ -58,7 +60,9 @@ def read_cluster(
     return readings
 
 
-def describe_cluster(readings: Mapping[str, Reading], environ: Mapping[str, str]) -> Iterator[str]:
+def describe_cluster(
+    readings: Mapping[str, SourcedValue], environ: Mapping[str, str]
+) -> Iterator[str]:
     if readings:
         read = (f"{name}={r.value} (from {r.source})" for name, r in readings.items())
         yield "Cluster: " + ", ".join(read)
@@ -72,7 +76,7 @@ def describe_cluster(readings: Mapping[str, Reading], environ: Mapping[str, str]
         )
 
 
-def _exported(name: str, environ: Mapping[str, str]) -> Reading | None:
+def _exported(name: str, environ: Mapping[str, str]) -> SourcedValue | None:
     found = {
         v: environ[v] for v in _VARIABLES[name] if environ.get(v, "") not in ("", *_ALL_DEVICES)
     }
@@ -84,7 +88,7 @@ def _exported(name: str, environ: Mapping[str, str]) -> Reading | None:
             f"{listed} disagree. For failslow-run, WORLD_SIZE and RANK count nodes. "
             f"Unset the wrong one, or give {flag(name)}."
         )
-    return next((Reading(value, variable) for variable, value in found.items()), None)
+    return next((SourcedValue(value, variable) for variable, value in found.items()), None)
 
 
 def fixed_size(source: str, value: str) -> str:
@@ -100,7 +104,7 @@ def fixed_size(source: str, value: str) -> str:
 
 
 def _process_variables(
-    given: Mapping[str, Any], environ: Mapping[str, str], started: Reading | None
+    given: Mapping[str, Any], environ: Mapping[str, str], started: SourcedValue | None
 ) -> tuple[str, ...]:
     """Those of WORLD_SIZE and RANK that do not count nodes."""
     world = _count(environ.get("WORLD_SIZE"))

@@ -4,6 +4,7 @@ A name that sounds secret only ever hides more: no value is shown just because i
 """
 
 import hashlib
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
-from failslow.config.settings import types_of
+from failslow.config.settings import WEBHOOK_VARIABLE, types_of
 
 HIDDEN = "(hidden)"
 POSITIONAL = "(positional)"
@@ -86,6 +87,12 @@ def without_secrets(variables: Mapping[str, str]) -> dict[str, str]:
     return {name: shown(name, value) for name, value in variables.items()}
 
 
+def environment_without_secrets() -> dict[str, str]:
+    """For the programs that the controller starts."""
+    hidden = ("FAILSLOW_REDIS_PASSWORD", WEBHOOK_VARIABLE)
+    return {name: text for name, text in os.environ.items() if name not in hidden}
+
+
 def arguments_without_secrets(words: Sequence[str]) -> list[str]:
     return [word.shown() for word in _read(words)]
 
@@ -131,14 +138,14 @@ def argument_differences(ours: Sequence[str], theirs: Sequence[str]) -> list[str
     """Between node 0's `arguments_to_compare` and another node's, in words."""
     here, there = (dict(entry.partition(" ")[::2] for entry in each) for each in (ours, theirs))
 
-    def said(values: str | None) -> str:
+    def describe(values: str | None) -> str:
         return "absent" if values is None else re.sub(r"#\w+", "", values) or "given"
 
     differences = []
     for name in sorted(here.keys() | there.keys()):
         if here.get(name) != there.get(name):
             subject = "a positional argument" if name == POSITIONAL else name
-            other, own = said(there.get(name)), said(here.get(name))
+            other, own = describe(there.get(name)), describe(here.get(name))
             how = "differs" if other == own else f"is {other} there and {own} on node 0"
             differences.append(f"{subject} {how}")
     return differences

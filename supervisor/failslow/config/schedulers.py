@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
-class Reading:
+class SourcedValue:
     value: Any
     source: str
 
@@ -40,11 +40,11 @@ _ONE_A_NODE = "but failslow-run starts the ranks itself"
 
 @dataclass(frozen=True)
 class Scheduler:
-    readings: dict[str, Reading]
+    readings: dict[str, SourcedValue]
     crowded: str = ""
     """What to do about it, if failslow-run was started several times on this node."""
 
-    def numbers(self, nodes: Reading | None) -> bool:
+    def numbers(self, nodes: SourcedValue | None) -> bool:
         """Whether it started one failslow-run on each of that many nodes, and gave each a rank."""
         own = self.readings.get("nnodes")
         # A batch script has Slurm's variables too, and may start its nodes in some other way.
@@ -54,8 +54,8 @@ class Scheduler:
 
 
 def read_scheduler(environ: Mapping[str, str]) -> Scheduler:
-    def first(*variables: str) -> Reading | None:
-        return next((Reading(environ[v], v) for v in variables if environ.get(v)), None)
+    def first(*variables: str) -> SourcedValue | None:
+        return next((SourcedValue(environ[v], v) for v in variables if environ.get(v)), None)
 
     # A step started by srun may use fewer nodes than its job has.
     step_nodes = first("SLURM_STEP_NUM_NODES")
@@ -79,7 +79,7 @@ def read_scheduler(environ: Mapping[str, str]) -> Scheduler:
                 f"The MPI launcher started several processes on this node, {_ONE_A_NODE}. Start "
                 "one on each node: `--map-by ppr:1:node --bind-to none` for Open MPI, or `-ppn 1`."
             )
-    address = hosts and Reading(first_host(hosts.value), hosts.source)
+    address = hosts and SourcedValue(first_host(hosts.value), hosts.source)
     found = {"nnodes": nodes, "node_rank": rank, "master_addr": address}
     return Scheduler({name: reading for name, reading in found.items() if reading}, crowded)
 

@@ -22,10 +22,10 @@ from failslow.control.reporter import Reporter
 from failslow.control.state_file import ControllerStart, StateKeeper
 from failslow.control.transitions import JobState
 from failslow.measure.step import Step
+from failslow.outputs import WIND_UP_SECONDS, Outputs
 from failslow.protocol import events
 from failslow.protocol.reports import Report
 from failslow.protocol.requests import Request, Result
-from failslow.report.outputs import WIND_UP_SECONDS, Outputs
 from failslow.runlog.event_log import Entry, EventLog
 from failslow.runlog.rank_history import RankHistory
 from failslow.storage.checkpoints import CheckpointStore

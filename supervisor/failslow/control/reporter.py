@@ -15,10 +15,10 @@ from failslow.control.mitigation import Mitigation
 from failslow.control.pace import Pace
 from failslow.control.state import ControllerState
 from failslow.control.transitions import JobState
+from failslow.history.recoveries import RecoveryWatch
 from failslow.measure.step import MAX_COUNT
 from failslow.protocol.actions import RESTARTS
 from failslow.protocol.status import MAX_NAMED_RANKS, Status, Worker, progress_line
-from failslow.report.recoveries import RecoveryWatch
 from failslow.runlog.event_log import Entry, EventLog
 
 log = structlog.get_logger()

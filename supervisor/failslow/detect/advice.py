@@ -30,7 +30,11 @@ def duration(ms: float) -> str:
 
 def _is_host(episode: Episode) -> bool:
     """Whether every rank at fault is held up by its own code."""
-    return 0 < len(episode.ranks) == sum(said.startswith(SLOW_HOST) for said in episode.evidence)
+    return (
+        0
+        < len(episode.ranks)
+        == sum(sentence.startswith(SLOW_HOST) for sentence in episode.evidence)
+    )
 
 
 def _cause(episode: Episode) -> str:

@@ -7,7 +7,7 @@ import numpy as np
 from failslow.detect.devices import DeviceWatch, SlowDevice
 from failslow.detect.evidence import lasting, symptoms
 from failslow.detect.finding import MAX_NAMED, Finding
-from failslow.detect.hardware import Verdict, shard_groups
+from failslow.detect.hardware import HardwareVerdict, shard_groups
 from failslow.detect.lateness import LatenessWatch
 from failslow.measure.cost import work_from_waits
 from failslow.measure.host_noise import HostNoise
@@ -93,7 +93,7 @@ class ComputeCause:
             if len(kernels):
                 self.lateness.add(step, kernels, slowed)
 
-    def take_result(self, result: HardwareResult, verdict: Verdict, plan: Plan) -> None:
+    def take_result(self, result: HardwareResult, verdict: HardwareVerdict, plan: Plan) -> None:
         shards = self._topology.shards
         groups = {rank // shards for rank in verdict.slow_ranks}
         groups |= {a // shards for a, b in verdict.slow_pairs if a // shards == b // shards}
@@ -114,8 +114,8 @@ class ComputeCause:
     def finding(self, step: Step) -> Finding | None:
         slow, late = self.devices.slow, self.lateness.late
         self._cleared &= slow.keys()
-        self._tested = {slot: said for slot, said in self._tested.items() if slot in slow}
-        self._symptoms = {slot: said for slot, said in self._symptoms.items() if slot in slow}
+        self._tested = {slot: text for slot, text in self._tested.items() if slot in slow}
+        self._symptoms = {slot: text for slot, text in self._symptoms.items() if slot in slow}
         self.doubtful = []
         if self._rows is None:
             return self._from_kernels(step.plan) if late else None

@@ -5,16 +5,16 @@ from dataclasses import replace
 
 from failslow.detect import hardware
 from failslow.detect.compute import ComputeCause, Sampler
-from failslow.detect.episodes import EpisodeBook, Point
+from failslow.detect.episodes import EpisodeTracker, Point
 from failslow.detect.experts import ExpertWatch
 from failslow.detect.finding import Finding
 from failslow.detect.garbage import GarbageWatch
-from failslow.detect.hardware import Verdict
+from failslow.detect.hardware import HardwareVerdict
 from failslow.detect.imbalance import ImbalanceWatch
+from failslow.detect.link_tests import LinkTestSchedule
 from failslow.detect.links import LinkCause
 from failslow.detect.sampling import SamplingCost, SamplingWindows
-from failslow.detect.steptime import Slowdown, StepTimeWatch
-from failslow.detect.survey import LinkSurvey
+from failslow.detect.steptime import StepTimeSlowdown, StepTimeWatch
 from failslow.measure.device_ids import DeviceIds
 from failslow.measure.host_noise import HostNoise
 from failslow.measure.step import Clock, Episode, HardwareResult, HardwareTest, Step
@@ -58,13 +58,13 @@ class Detector:
         self._sampling_cost = SamplingCost()
         self._sampling = SamplingWindows()
         self._links = LinkCause(self._can_test)
-        self._survey = LinkSurvey(self._topology, ranks_per_node)
-        self._surveying = False
+        self._link_tests = LinkTestSchedule(self._topology, ranks_per_node)
+        self._testing_links = False
         self._tested_ranks: tuple[int, ...] = ()
         self._imbalance = ImbalanceWatch(topology or Topology(), self._host_noise)
         self._experts = ExpertWatch(self._topology)
         self._garbage = GarbageWatch()
-        self._book = EpisodeBook()
+        self._episodes = EpisodeTracker()
         self._watch = StepTimeWatch()
         self._watches: dict[Plan, StepTimeWatch] = {}
         self._previous: Step | None = None
@@ -79,7 +79,7 @@ class Detector:
 
     @property
     def open_episodes(self) -> tuple[Episode, ...]:
-        return self._book.episodes
+        return self._episodes.episodes
 
     @property
     def healthy_ms(self) -> float | None:
@@ -106,9 +106,9 @@ class Detector:
         time_ms = self._sampling_cost.discount(step.time_ms, has_times)
         self._watch.add(step.step, time_ms)
         recovered = slowdown if self._watch.slowdown is None else None
-        if not self._book.has_fault or self._healthy_ms is None:
+        if not self._episodes.has_fault or self._healthy_ms is None:
             self._healthy_ms = self._watch.healthy_ms
-        self._book.add(Point(step.step, time_ms, self._healthy_ms, self._stride))
+        self._episodes.add(Point(step.step, time_ms, self._healthy_ms, self._stride))
         if self._has_ranks:
             self._measure(step, recovered)
         elif not slowdown and not self._watch.slowdown:
@@ -125,18 +125,20 @@ class Detector:
             return None
         plan = self._device_ids.plan_by_id(self._latest.plan)
         if test := self._test_of_suspects(plan):
-            self._surveying, self._tested_ranks = False, test.ranks
+            self._testing_links, self._tested_ranks = False, test.ranks
             return test
-        if pairs := self._survey.take_pairs(self._latest, plan.placement):
-            self._surveying = True
+        if pairs := self._link_tests.take_pairs(self._latest, plan.placement):
+            self._testing_links = True
             return HardwareTest(pairs=pairs)
         return None
 
-    def judge(self, result: HardwareResult, ratio: float = hardware.SLOW_TRANSFER) -> Verdict:
+    def judge(
+        self, result: HardwareResult, ratio: float = hardware.SLOW_TRANSFER
+    ) -> HardwareVerdict:
         """What a test shows, given what earlier ones have."""
         plan = self._latest.plan if self._latest else Plan()
         by_id = self._device_ids.plan_by_id(plan)
-        healthy_ms = self._survey.healthy_ms(list(result.transfer_ms), by_id)
+        healthy_ms = self._link_tests.healthy_ms(list(result.transfer_ms), by_id)
         return hardware.judge(result, self._ranks_per_node, plan, ratio, healthy_ms)
 
     def observe_test(self, result: HardwareResult) -> list[Episode]:
@@ -144,8 +146,8 @@ class Detector:
         if self._latest is None:
             return []
         step = self._by_id(self._latest)
-        if self._surveying:
-            self._take_survey(result, step, self._latest.plan)
+        if self._testing_links:
+            self._take_link_test(result, step, self._latest.plan)
         else:
             self._take_test_of_suspects(result, step)
         changed = self._conclude(step, None)
@@ -172,7 +174,7 @@ class Detector:
         self._test_gap = FIRST_TEST_GAP if rested else min(2 * gap, LONGEST_TEST_GAP)
         self._since_test = 0
         self._links.begin_test()
-        if not ranks and self._survey.healthy_ms(pairs, plan).keys() == set(pairs):
+        if not ranks and self._link_tests.healthy_ms(pairs, plan).keys() == set(pairs):
             return HardwareTest(pairs=tuple(pairs))
         return hardware.suspect_test(self._topology.world_size, ranks, pairs)
 
@@ -190,15 +192,15 @@ class Detector:
         self._compute.take_result(all_ranks, clear, step.plan)
         self._links.take_result(result, clear, faint, step, self._host_noise.crowded)
 
-    def _take_survey(self, result: HardwareResult, step: Step, by_slot: Plan) -> None:
+    def _take_link_test(self, result: HardwareResult, step: Step, by_slot: Plan) -> None:
         plan, crowded = step.plan, self._host_noise.shared
-        healthy_ms = self._survey.healthy_ms(list(result.transfer_ms), plan)
+        healthy_ms = self._link_tests.healthy_ms(list(result.transfer_ms), plan)
         slow = hardware.slow_transfers(
             result, self._ranks_per_node, by_slot, hardware.SLOW_TRANSFER, healthy_ms, crowded
         )
-        for pair, usual_ms in self._survey.take_result(result, slow, plan).items():
+        for pair, usual_ms in self._link_tests.take_result(result, slow, plan).items():
             evidence = hardware.transfer_sentence(result, pair, usual_ms, pair in healthy_ms)
-            self._links.name_surveyed(frozenset(map(plan.slot_of, pair)), step.step, evidence)
+            self._links.name_from_link_test(frozenset(map(plan.slot_of, pair)), step.step, evidence)
             self._since_test = 0
 
     def _follow_job(self, step: Step) -> list[Episode]:
@@ -227,7 +229,7 @@ class Detector:
             return []
         known = step.plan in self._watches
         self._watch = self._watches.pop(step.plan) if known else StepTimeWatch()
-        self._watch.resume(previous.step, still_slow=self._book.has_fault)
+        self._watch.resume(previous.step, still_slow=self._episodes.has_fault)
         self._watches[step.plan] = self._watch
         if len(self._watches) > REMEMBERED_PLANS:
             del self._watches[next(iter(self._watches))]
@@ -236,17 +238,17 @@ class Detector:
         self._garbage.forget_steps()
         if self._has_ranks:
             return []
-        changed = self._book.update([])
-        self._book.forget_steps()
+        changed = self._episodes.update([])
+        self._episodes.forget_steps()
         return changed
 
     def _noisy(self) -> bool:
         return self._host_noise.shared or self._compute.devices.common_rise > 0.1
 
-    def _measure(self, step: Step, recovered: Slowdown | None) -> None:
+    def _measure(self, step: Step, recovered: StepTimeSlowdown | None) -> None:
         healthy_ms = self._watch.healthy_ms
         slowed = self._watch.slowdown is not None or (
-            healthy_ms is not None and self._book.recent_ms(3) > SLOWED * healthy_ms
+            healthy_ms is not None and self._episodes.recent_ms(3) > SLOWED * healthy_ms
         )
         rows = self._sampler.take(step)
         self._compute.add(step, rows, slowed)
@@ -261,11 +263,11 @@ class Detector:
             None if step.traffic is None else step.traffic[step.traffic["clock"] != Clock.ENQUEUE]
         )
         has_timed = timed is not None and len(timed) > 0
-        unexplained = self._watch.slowdown if "unknown" in self._book else None
-        healthy = not slowed and not self._book.has_fault
-        self._survey.add(has_timed, healthy, unexplained, bool(devices.suspects))
+        unexplained = self._watch.slowdown if "unknown" in self._episodes else None
+        healthy = not slowed and not self._episodes.has_fault
+        self._link_tests.add(has_timed, healthy, unexplained, bool(devices.suspects))
         if timed is not None and has_timed:
-            self._links.transfers.add(step, timed, not slowed and "link" not in self._book)
+            self._links.transfers.add(step, timed, not slowed and "link" not in self._episodes)
             self._links.review(step.plan, slowed, devices.suspects, self._noisy())
         elif recovered:
             # Between windows of kernel times, only the step time can show a recovery.
@@ -284,25 +286,25 @@ class Detector:
         if explained or not slowdown:
             self._unexplained_for = 0
             self._explained_until = step.step if slowdown else None
-        elif "unknown" in self._book or self._has_waited(step, slowdown):
+        elif "unknown" in self._episodes or self._has_waited(step, slowdown):
             first = slowdown.first_step
             if self._explained_until is not None:
                 first = max(first, self._explained_until + 1)
             findings.append(Finding("unknown", first))
         if slow_until is None and slowdown and slowdown.recovery:
             slow_until = slowdown.last_step
-        return self._book.update(findings + imbalances, slow_until)
+        return self._episodes.update(findings + imbalances, slow_until)
 
-    def _began_with(self, imbalance: Finding, slowdown: Slowdown) -> bool:
+    def _began_with(self, imbalance: Finding, slowdown: StepTimeSlowdown) -> bool:
         """Whether an imbalance is new enough to explain a rise in the step time."""
-        starts = [e.first_step for e in self._book.episodes if e.cause == imbalance.cause]
+        starts = [e.first_step for e in self._episodes.episodes if e.cause == imbalance.cause]
         return min(starts, default=imbalance.first_step) >= slowdown.first_step - 2
 
-    def _has_waited(self, step: Step, slowdown: Slowdown) -> bool:
+    def _has_waited(self, step: Step, slowdown: StepTimeSlowdown) -> bool:
         if not self._has_ranks:
             return True
         if self._unexplained_for <= PATIENCE or slowdown.last_step != step.step:
             return False
         # What is left over when a named fault has ended must be a plain slowdown of its own.
-        left_over = self._book.recent_ms(PATIENCE) > LEFT_OVER * (self._watch.healthy_ms or 0)
+        left_over = self._episodes.recent_ms(PATIENCE) > LEFT_OVER * (self._watch.healthy_ms or 0)
         return self._explained_until is None or left_over

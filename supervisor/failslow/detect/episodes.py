@@ -34,7 +34,7 @@ def _healthy_ms(finding: Finding, point: Point) -> float:
     return min(healthy, point.time_ms * (1 - finding.avoidable)) if finding.avoidable else healthy
 
 
-class EpisodeBook:
+class EpisodeTracker:
     def __init__(self) -> None:
         self._open: dict[Cause, _Open] = {}
         self._points: deque[Point] = deque(maxlen=REMEMBERED_STEPS)

@@ -17,7 +17,7 @@ MIN_EXCESS, MIN_COST = 1.15, 0.04
 HYSTERESIS = 0.6
 
 
-class _Sample(NamedTuple):
+class _ExpertSample(NamedTuple):
     cost: float
     excess: float
     rank: int
@@ -28,7 +28,7 @@ class ExpertWatch:
     def __init__(self, topology: Topology) -> None:
         self.finding: Finding | None = None
         self._topology = topology
-        self._samples: deque[_Sample] = deque(maxlen=WINDOW)
+        self._samples: deque[_ExpertSample] = deque(maxlen=WINDOW)
 
     def add(self, step: Step, rows: np.ndarray) -> None:
         rows = rows[(rows["expert_mlp_ms"] > 0) & np.isfinite(rows["expert_mlp_ms"])]
@@ -42,7 +42,9 @@ class ExpertWatch:
         extra_ms = rows["expert_mlp_ms"] * (1 - 1 / excess)
         at = int(extra_ms.argmax())
         cost = float(extra_ms[at]) / sampled_ms(step, rows)
-        self._samples.append(_Sample(cost, float(excess[at]), int(rows["rank"][at]), step.step))
+        self._samples.append(
+            _ExpertSample(cost, float(excess[at]), int(rows["rank"][at]), step.step)
+        )
         if len(self._samples) == WINDOW:
             self.finding = self._judge()
 

@@ -15,7 +15,7 @@ NOTABLE, COSTLY, STILL_COSTLY = 0.02, 0.03, 0.015
 MIN_VARIATION = 0.25
 
 
-class _Sample(NamedTuple):
+class _GarbageSample(NamedTuple):
     step: int
     time_ms: float
     pause_ms: float
@@ -28,7 +28,7 @@ class _Sample(NamedTuple):
 class GarbageWatch:
     def __init__(self) -> None:
         self.finding: Finding | None = None
-        self._samples: deque[_Sample] = deque(maxlen=WINDOW)
+        self._samples: deque[_GarbageSample] = deque(maxlen=WINDOW)
 
     def forget_steps(self) -> None:
         self._samples.clear()
@@ -40,7 +40,7 @@ class GarbageWatch:
         longest = float(pauses.max())
         rank = int(step.ranks["rank"][pauses.argmax()])
         together = bool(np.mean(pauses > longest / 2) > 0.75)
-        self._samples.append(_Sample(step.step, step.time_ms, longest, rank, together))
+        self._samples.append(_GarbageSample(step.step, step.time_ms, longest, rank, together))
         if len(self._samples) >= MIN_STEPS:
             self.finding = self._judge()
 
@@ -70,7 +70,7 @@ class GarbageWatch:
         return Finding("garbage_collection", paused[0].step, (), evidence, min(cost, 0.9))
 
 
-def _response(samples: list[_Sample]) -> float:
+def _response(samples: list[_GarbageSample]) -> float:
     """The share of a pause that shows in its step. A GPU works on while it has kernels queued."""
     times, pauses = np.array([(each.time_ms, each.pause_ms) for each in samples]).T
     if pauses.std() < MIN_VARIATION * pauses.mean():

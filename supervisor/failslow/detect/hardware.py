@@ -26,7 +26,7 @@ GPU_TRANSFER_BYTES = 64 << 20
 REFERENCES = 3
 
 
-class Verdict(NamedTuple):
+class HardwareVerdict(NamedTuple):
     slow_ranks: tuple[int, ...]
     slow_pairs: tuple[Pair, ...]
     evidence: tuple[str, ...]
@@ -141,7 +141,7 @@ def judge(
     plan: Plan | None = None,
     slow_transfer: float = SLOW_TRANSFER,
     healthy_ms: Mapping[Pair, float] | None = None,
-) -> Verdict:
+) -> HardwareVerdict:
     """Name the ranks and pairs that are much slower than the rest, or than their `healthy_ms`.
 
     With `ranks_per_node`, links inside a node and links between nodes are judged apart.
@@ -165,4 +165,4 @@ def judge(
         transfer_sentence(result, pair, usual_ms, pair in healthy_ms)
         for pair, usual_ms in sorted(slow_pairs.items())[:MAX_NAMED]
     ]
-    return Verdict(tuple(sorted(slow_ranks)), tuple(sorted(slow_pairs)), tuple(evidence))
+    return HardwareVerdict(tuple(sorted(slow_ranks)), tuple(sorted(slow_pairs)), tuple(evidence))

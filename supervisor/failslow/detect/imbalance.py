@@ -22,7 +22,7 @@ COUNTED_WINDOW, LONG_COUNTED_STAGE = 6, 1.05
 HYSTERESIS = 0.6
 
 
-class _Sample(NamedTuple):
+class _ImbalanceSample(NamedTuple):
     step: int
     stage_ms: np.ndarray
     overloaded_stage: int | None
@@ -50,7 +50,7 @@ class ImbalanceWatch:
         self.stages: Finding | None = None
         self.data: Finding | None = None
         self._topology, self._host_noise = topology, host_noise
-        self._samples: deque[_Sample] = deque(maxlen=WINDOW)
+        self._samples: deque[_ImbalanceSample] = deque(maxlen=WINDOW)
         self._plan = Plan()
         self._first_layers: tuple[int, ...] = ()
 
@@ -89,7 +89,7 @@ class ImbalanceWatch:
             if topology.dp >= 4 and (forward > 0).all() and (backward > 0).all():
                 follows_data = _move_together(np.log(forward), np.log(backward))
         self._samples.append(
-            _Sample(
+            _ImbalanceSample(
                 step.step,
                 _means(rows["compute_ms"], stages, topology.pp),
                 self._overloaded_stage(step, rows, stages, batches),

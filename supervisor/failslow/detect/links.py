@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from failslow.detect.finding import MAX_NAMED, Finding, name_ranks
-from failslow.detect.hardware import LONGEST_QUEUE_MS, Pair, Verdict, ring_pairs
+from failslow.detect.hardware import LONGEST_QUEUE_MS, HardwareVerdict, Pair, ring_pairs
 from failslow.detect.transfers import SlowChannel, TransferWatch
 from failslow.measure.stats import ranks_by_slot
 from failslow.measure.step import HardwareResult, Step
@@ -24,7 +24,7 @@ class _SlowLink:
     """The channels that have shown it to be slow, and so can show it to be well."""
     test_ms: float | None = None
     unseen_for: int = 0
-    surveyed: bool = False
+    from_link_test: bool = False
     """Tests alone found it, and they know its healthy time."""
 
 
@@ -86,8 +86,8 @@ class LinkCause:
             link.keys |= self._links.pop(wider).keys
         self._links[slots] = link
 
-    def name_surveyed(self, slots: frozenset[int], first_step: int, evidence: str) -> None:
-        self._name(slots, _SlowLink(first_step, (evidence,), surveyed=True))
+    def name_from_link_test(self, slots: frozenset[int], first_step: int, evidence: str) -> None:
+        self._name(slots, _SlowLink(first_step, (evidence,), from_link_test=True))
 
     def begin_test(self) -> None:
         """Remember the doubts: their window of traffic may be over when the result comes."""
@@ -106,7 +106,12 @@ class LinkCause:
         ]
 
     def take_result(
-        self, result: HardwareResult, clear: Verdict, faint: Verdict, step: Step, crowded: bool
+        self,
+        result: HardwareResult,
+        clear: HardwareVerdict,
+        faint: HardwareVerdict,
+        step: Step,
+        crowded: bool,
     ) -> None:
         """`faint` also holds pairs that stand out too little to count on the test's word alone."""
         times = result.transfer_ms
@@ -136,7 +141,7 @@ class LinkCause:
                 self._name(ends, link)
         self._doubtful, self._under_test = [], []
 
-    def _retest(self, result: HardwareResult, verdict: Verdict, plan: Plan) -> None:
+    def _retest(self, result: HardwareResult, verdict: HardwareVerdict, plan: Plan) -> None:
         for pair, ms in result.transfer_ms.items():
             ends = frozenset(map(plan.slot_of, pair))
             link = self._links.get(ends)
@@ -144,7 +149,7 @@ class LinkCause:
                 continue
             link.test_ms = link.test_ms or ms
             passed = pair not in verdict.slow_pairs
-            if link.surveyed:
+            if link.from_link_test:
                 recovered = passed
             else:
                 recovered = (passed and len(result.transfer_ms) > 1) or ms < link.test_ms / 3

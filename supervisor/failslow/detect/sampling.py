@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable
 from statistics import median, median_low
 
-from failslow.detect.steptime import Slowdown
+from failslow.detect.steptime import StepTimeSlowdown
 from failslow.measure.step import Episode
 
 SLOW_STEPS = 2
@@ -59,7 +59,7 @@ class SamplingWindows:
         self._recent: deque[float] = deque(maxlen=MAX_BASELINE + SLOW_STEPS)
         self._calm_ms = 0.0
         self._steps = self._rest = 0
-        self._slowdown: Slowdown | None = None
+        self._slowdown: StepTimeSlowdown | None = None
         self._named: set[tuple[str, tuple[int, ...]]] = set()
 
     def forget_steps(self) -> None:
@@ -67,7 +67,11 @@ class SamplingWindows:
         self._recent.clear()
 
     def add(
-        self, time_ms: float, noise: float, slowdown: Slowdown | None, episodes: Iterable[Episode]
+        self,
+        time_ms: float,
+        noise: float,
+        slowdown: StepTimeSlowdown | None,
+        episodes: Iterable[Episode],
     ) -> None:
         self._steps += 1
         self._recent.append(time_ms)

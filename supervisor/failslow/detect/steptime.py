@@ -46,7 +46,7 @@ def _jitter(values: np.ndarray, lag: int = 1) -> float:
 
 
 @dataclass
-class Slowdown:
+class StepTimeSlowdown:
     first_step: int
     last_step: int
     """The latest step that still looked slow."""
@@ -60,7 +60,7 @@ class StepTimeWatch:
     """Learns one run's level and noise, and compares windows of several lengths with them."""
 
     def __init__(self) -> None:
-        self.slowdown: Slowdown | None = None
+        self.slowdown: StepTimeSlowdown | None = None
         self._history: list[float] = []
         self._steps: deque[int] = deque(maxlen=2 * DRIFT_WINDOW)
         self._recovering: list[tuple[int, float]] = []
@@ -213,13 +213,13 @@ class StepTimeWatch:
             if gain > best_gain:
                 best_gain, length = gain, back
         margin = max(min(MIN_REMAINDER, 0.6 * rise), min(rise / 2, 2 * spread))
-        self.slowdown = Slowdown(self._steps[-length], self._steps[-1], level, margin)
+        self.slowdown = StepTimeSlowdown(self._steps[-length], self._steps[-1], level, margin)
         self._inside = self._history[-length:]
         del self._history[-length:]
         self._steps.clear()
         self._recovering.clear()
 
-    def _follow(self, slowdown: Slowdown, step: int, value: float) -> None:
+    def _follow(self, slowdown: StepTimeSlowdown, step: int, value: float) -> None:
         """Sum the evidence that steps are healthy again; noisier runs need more of it."""
         margin = slowdown.margin
         reach = max(margin, 2 * self._noise)

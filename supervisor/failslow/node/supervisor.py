@@ -97,7 +97,7 @@ def _check_node(job: Job) -> None:
         if not any(map(is_free, port_range(ports))):
             raise UserError(f"Port {ports} is in use. Choose another with --master-port.")
     if job.settings.metrics_port and job.node_rank == 0:
-        from failslow.report.metrics import check_endpoint
+        from failslow.exporters.prometheus import check_endpoint
 
         check_endpoint(job.settings)
     needed = {

@@ -7,7 +7,7 @@ from dataclasses import replace
 from failslow.plan.action_history import ActionHistory
 from failslow.plan.decision import AllowedActions, Decision, repays
 from failslow.plan.faults import Fault
-from failslow.plan.remedies import Remedies
+from failslow.plan.remedies import CandidatePlans
 from failslow.plan.wording import duration, outlook
 from failslow.protocol.actions import Action
 from failslow.topology.split import Plan
@@ -52,7 +52,7 @@ class Escalation:
 
     def decide(
         self,
-        remedies: Remedies,
+        remedies: CandidatePlans,
         faults: Sequence[Fault],
         healthy_plan: Plan,
         allowed: AllowedActions,
@@ -99,7 +99,7 @@ class Escalation:
 
     def _candidates(
         self,
-        remedies: Remedies,
+        remedies: CandidatePlans,
         faults: Sequence[Fault],
         healthy_plan: Plan,
         allowed: AllowedActions,

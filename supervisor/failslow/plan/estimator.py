@@ -18,10 +18,10 @@ from failslow.measure.speed_drift import (
 )
 from failslow.measure.step import Step, arrived_late, sampled_ms
 from failslow.plan.costs import by_chunk, by_stage
+from failslow.plan.level_filter import Level, LevelFilter
 from failslow.plan.links import Traffic, link_costs
 from failslow.plan.memory import Memory
-from failslow.plan.model import Model, slots_of
-from failslow.plan.track import Level, Track
+from failslow.plan.model import CostModel, slots_of
 from failslow.plan.workload import Workload
 from failslow.topology.split import Plan
 
@@ -38,13 +38,13 @@ class Estimator:
         self.traffic: deque[Traffic] = deque(maxlen=3)
         """The latest steps with traffic rows under the plan in force."""
         # Costs are kept by device id, and read by slot.
-        self._costs = Track()
+        self._costs = LevelFilter()
         self._recent_costs: deque[tuple[int, np.ndarray]] = deque(maxlen=AVERAGED_SAMPLES)
         self._level: Level | None = None
-        self._end_layers, self._optimizer_layers = Track(), Track()
-        self._forward_share, self._data_ms = Track(), Track()
-        self._dense_mlp, self._expert_mlp = Track(), Track()
-        self._step_ms, self._sampled_step_ms = Track(), Track()
+        self._end_layers, self._optimizer_layers = LevelFilter(), LevelFilter()
+        self._forward_share, self._data_ms = LevelFilter(), LevelFilter()
+        self._dense_mlp, self._expert_mlp = LevelFilter(), LevelFilter()
+        self._step_ms, self._sampled_step_ms = LevelFilter(), LevelFilter()
         self._host_noise = HostNoise(noisy_host)
         self._adopt(Plan())
 
@@ -66,14 +66,14 @@ class Estimator:
         if step.ranks is not None and not (replanned and arrived_late(step.ranks)):
             self._observe_ranks(step.ranks, step)
 
-    def model(self) -> Model:
+    def model(self) -> CostModel:
         """Needs at least one sample."""
         size = self.topology.world_size
         slots, step = self._slot_level(), self._calibration().level(1)
         weights, loads = self._layer_weights(), np.array([self._full.layers])
         loads = loads if weights is None else by_chunk(weights, loads)
         passes = np.outer(by_stage(loads, self.topology.pp), self._full.micro_batches)
-        return Model(
+        return CostModel(
             self.workload,
             _pooled(slots),
             weights,
@@ -88,7 +88,7 @@ class Estimator:
             jitter=self._jitter(),
         ).calibrated(self._plan)
 
-    def lasting(self, present: Model, slow_since: Mapping[int, int]) -> Model:
+    def lasting(self, present: CostModel, slow_since: Mapping[int, int]) -> CostModel:
         """The model to plan with. A plan outlasts a phase of drift, so it is made for averages.
 
         A slot in `slow_since` is averaged from that step on.
@@ -127,7 +127,7 @@ class Estimator:
         has_experts = self.workload.has_experts(sum(self._full.layers))
         return 1 + np.where(has_experts | np.isnan(dense), expert, dense)
 
-    def _calibration(self) -> Track:
+    def _calibration(self) -> LevelFilter:
         # Step times must come from the same steps as the compute times, or one would lag.
         return self._sampled_step_ms if len(self._costs) else self._step_ms
 

@@ -18,7 +18,7 @@ def slots_of(plan: Plan, topology: Topology) -> np.ndarray:
 
 
 @dataclass(frozen=True)
-class Model:
+class CostModel:
     workload: Workload
     slot_ms: np.ndarray
     """One layer of weight 1 and one micro-batch on each slot."""
@@ -66,7 +66,7 @@ class Model:
         work_ms += waiting_ms(costs.busy_ms(plan.layers, plan.micro_batches), self.jitter)
         return self.scale * (work_ms + self.data_ms + self.links.gradient_ms) + self.overhead_ms
 
-    def calibrated(self, plan: Plan) -> "Model":
+    def calibrated(self, plan: Plan) -> "CostModel":
         """Time that the parts do not explain is a fixed overhead; an excess is scaled away."""
         parts_ms = replace(self, scale=1.0, overhead_ms=0.0).predict(plan)
         return replace(
@@ -75,7 +75,7 @@ class Model:
             overhead_ms=max(self.measured_ms - parts_ms, 0.0),
         )
 
-    def healed(self, slots: Collection[int]) -> "Model":
+    def healed(self, slots: Collection[int]) -> "CostModel":
         """As it would be if these slots ran like the others."""
         others = np.delete(self.slot_ms, list(slots))
         usual_ms = np.median(others) if len(others) else self.slot_ms.min()

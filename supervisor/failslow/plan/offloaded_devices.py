@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 
 from failslow.measure.device_ids import DeviceIds
-from failslow.plan.model import Model
+from failslow.plan.model import CostModel
 
 MIN_RELAPSE = 0.1
 
@@ -33,7 +33,7 @@ class OffloadedDevices:
     def clear(self) -> None:
         self._least_ms.clear()
 
-    def healed(self, model: Model) -> Model:
+    def healed(self, model: CostModel) -> CostModel:
         """Without what is left of their faults. One that has slowed again keeps its cost."""
         relapse = 1 + max(MIN_RELAPSE, 4 * model.error)
         recovered = []

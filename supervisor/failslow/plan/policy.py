@@ -9,10 +9,10 @@ from failslow.plan.decision import AllowedActions, Decision, action_between, rep
 from failslow.plan.escalation import Escalation
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault, Faults
-from failslow.plan.model import Model
+from failslow.plan.level_filter import WINDOW
+from failslow.plan.model import CostModel
 from failslow.plan.offloaded_devices import OffloadedDevices
-from failslow.plan.remedies import MIN_GAIN, Remedies
-from failslow.plan.track import WINDOW
+from failslow.plan.remedies import MIN_GAIN, CandidatePlans
 from failslow.plan.trial import Trial
 from failslow.plan.wording import duration, outlook
 from failslow.plan.workload import Workload
@@ -93,7 +93,7 @@ class Policy:
             return None
         present = self._estimator.model()
         model = self._estimator.lasting(present, self._faults.slow_since)
-        remedies = Remedies(self._estimator, model, self._ranks_per_node, step.plan, allowed)
+        remedies = CandidatePlans(self._estimator, model, self._ranks_per_node, step.plan, allowed)
         if self._trial:
             decision = self._review(self._trial, present, allowed)
         elif self._open and not (
@@ -215,7 +215,7 @@ class Policy:
             plan.micro_batches,
         )
 
-    def _review(self, trial: Trial, model: Model, allowed: AllowedActions) -> Decision | None:
+    def _review(self, trial: Trial, model: CostModel, allowed: AllowedActions) -> Decision | None:
         if self._plan != trial.decision.plan:
             self._trial = None
             return None
@@ -233,7 +233,7 @@ class Policy:
         self._undo = verdict if repays(gain_ms, cost_ms, allowed) else None
         return self._undo
 
-    def _go_back(self, remedies: Remedies, allowed: AllowedActions) -> Decision | None:
+    def _go_back(self, remedies: CandidatePlans, allowed: AllowedActions) -> Decision | None:
         current_ms = remedies.current_ms
         if self._off_healthy_plan():
             healed = self._offloaded.healed(remedies.model)
@@ -268,7 +268,7 @@ class Policy:
         so_far = f"Nothing is slow now, and this plan has cost {duration(self._forgone_ms)}"
         return replace(back, reason=f"{so_far}; {outlook(self._plan, back, cost_ms)}.")
 
-    def _advise(self, decision: Decision, remedies: Remedies) -> Decision | None:
+    def _advise(self, decision: Decision, remedies: CandidatePlans) -> Decision | None:
         self._idle_steps = IDLE_STEPS
         for old in self._advised:
             if (old.action, old.nodes) != (decision.action, decision.nodes):

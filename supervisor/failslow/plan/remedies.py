@@ -7,7 +7,7 @@ from failslow.plan.decision import AllowedActions, Decision, action_between
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault
 from failslow.plan.links import exchanges
-from failslow.plan.model import Model, slots_of
+from failslow.plan.model import CostModel, slots_of
 from failslow.plan.placement import best_placement
 from failslow.plan.search import best_micro_batches, best_plan
 from failslow.protocol.actions import NODE_MOVES, Action
@@ -17,11 +17,11 @@ MIN_GAIN = 0.015
 MIN_GAIN_OVER_HEALTHY_PLAN = 0.04
 
 
-class Remedies:
+class CandidatePlans:
     def __init__(
         self,
         estimator: Estimator,
-        model: Model,
+        model: CostModel,
         ranks_per_node: int,
         plan: Plan,
         allowed: AllowedActions,
@@ -73,7 +73,7 @@ class Remedies:
         healed_ms = self.model.healed(_slots(faults, "compute")).predict(healthy_plan)
         return self.model.predict(healthy_plan) <= healed_ms * (1 + self.margin)
 
-    def healthy_plan(self, healthy_plan: Plan, model: Model) -> Plan:
+    def healthy_plan(self, healthy_plan: Plan, model: CostModel) -> Plan:
         """The plan that ran while the job was healthy, unless another is clearly better."""
         best = self._best(model, rebalance=True)
         healthy_plan = replace(healthy_plan, placement=self.plan.placement)
@@ -88,7 +88,7 @@ class Remedies:
             else healthy_plan
         )
 
-    def _best(self, model: Model, rebalance: bool) -> Plan:
+    def _best(self, model: CostModel, rebalance: bool) -> Plan:
         costs, rebalance = model.costs(self._full), rebalance and self._can_rebalance
         if self._can_repartition:
             found = best_plan(costs, self._limits, self._full, rebalance)

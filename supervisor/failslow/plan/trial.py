@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from math import hypot
 
 from failslow.plan.decision import Decision, action_between
-from failslow.plan.model import Model
+from failslow.plan.model import CostModel
 from failslow.plan.wording import change, duration
 from failslow.topology.split import Plan
 
@@ -15,13 +15,13 @@ MIN_SAMPLES, MAX_SAMPLES = 4, 16
 class Trial:
     decision: Decision
     old_plan: Plan
-    old_model: Model
+    old_model: CostModel
     episodes: frozenset[int]
     """Those that were open when it was decided."""
     for_hardware: bool
     """It works round a slow device or link, so it is no plan to keep once that has recovered."""
 
-    def judge(self, model: Model, samples: int) -> Decision | bool:
+    def judge(self, model: CostModel, samples: int) -> Decision | bool:
         """True to keep the plan, False to watch it longer, or the decision that undoes it."""
         if samples < MIN_SAMPLES:
             return False

@@ -1,1 +1,1 @@
-"""What a run shows of itself: the HTML report, Prometheus metrics and tracked curves."""
+"""The HTML page about a run."""

@@ -1,4 +1,4 @@
-"""Render a run's story as one HTML file that needs nothing else."""
+"""Render a run's history as one HTML file that needs nothing else."""
 
 import functools
 import itertools
@@ -13,13 +13,13 @@ from failslow import __version__
 from failslow.detect.advice import advise
 from failslow.detect.finding import name_ranks
 from failslow.errors import UserError
-from failslow.report import charts, words
-from failslow.report.goodput import wall_clock
-from failslow.report.records import Event, clipped
-from failslow.report.recoveries import FAILURES
-from failslow.report.slowdowns import Slowdown
-from failslow.report.story import Story, read_story
-from failslow.report.timeline import usual_ms
+from failslow.history.goodput import wall_clock
+from failslow.history.records import LoggedEvent, clipped
+from failslow.history.recoveries import FAILURES
+from failslow.history.run_history import RunHistory, read_history
+from failslow.history.slowdowns import Slowdown
+from failslow.history.timeline import usual_ms
+from failslow.report import charts, phrases
 
 FILE_NAME = "report.html"
 MAX_BYTES = 4_500_000
@@ -28,7 +28,7 @@ _DECISIONS = (
     *("plan_deferred", "plan_proposed", "plan_applied", "plan_reverted"),
     *("request_refused", "node_replaced", "stop_requested"),
 )
-_TOLD_ELSEWHERE = (
+_SHOWN_ELSEWHERE = (
     *(*_DECISIONS, *FAILURES, "generation_started", "restart_begun", "run_finished"),
     *("slowdown_detected", "slowdown_ended", "checkpoint_saved", "validation"),
 )
@@ -46,16 +46,16 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "duration": words.duration,
-        "clock": words.clock,
-        "counted": words.counted,
-        "counts": words.counts,
+        "duration": phrases.duration,
+        "clock": phrases.clock,
+        "counted": phrases.counted,
+        "counts": phrases.counts,
         "number": "{:,}".format,
         "percent": "{:.1%}".format,
         "ranks": name_ranks,
         "clipped": clipped,
     }
-    environment.globals |= {"words": words, "charts": charts, "advise": advise}
+    environment.globals |= {"phrases": phrases, "charts": charts, "advise": advise}
     return environment.get_template("report.html")
 
 
@@ -64,9 +64,9 @@ def _importance(slowdown: Slowdown) -> tuple[bool, float]:
     return bool(slowdown.ranks), slowdown.episode.lost_ms + max(0, slowdown.won_ms or 0)
 
 
-def _decisions(story: Story) -> list[Event]:
+def _decisions(history: RunHistory) -> list[LoggedEvent]:
     """A proposal that was carried out is told once, with its outcome."""
-    events = story.records.of(*_DECISIONS)
+    events = history.records.of(*_DECISIONS)
     return [
         event
         for event, following in itertools.zip_longest(events, events[1:])
@@ -79,41 +79,41 @@ def _decisions(story: Story) -> list[Event]:
     ]
 
 
-def _context(story: Story) -> dict[str, Any]:
-    records, trainer = story.records, story.records.run.trainer
-    stepped = {stretch.generation for stretch in story.stretches}
+def _context(history: RunHistory) -> dict[str, Any]:
+    records, trainer = history.records, history.records.run.trainer
+    stepped = {stretch.generation for stretch in history.stretches}
     starts = records.of("generation_started")
     latest = records.of("generation_started", "run_finished")[-1:]
     divisions: list[tuple[int, Any, Any]] = [
         (stretch.generation, stretch, before)
-        for before, stretch in zip([None, *story.stretches], story.stretches, strict=False)
+        for before, stretch in zip([None, *history.stretches], history.stretches, strict=False)
     ]
     divisions += [(e.generation, None, None) for e in starts if e.generation not in stepped]
     return {
-        "story": story,
+        "history": history,
         "version": __version__,
         "shared_gpus": bool(records.run.shared_gpus),
         "emulated": bool(trainer and trainer.pace_ms > 0),
         "clock": wall_clock(records),
         "end": latest[0] if latest and latest[0].event == "run_finished" else None,
         "diverged": next(iter(records.of("loss_diverged")), None),
-        "usual_ms": usual_ms(story.rows),
-        "worst": sorted(story.slowdowns, key=_importance, reverse=True),
-        "unit": "slot" if any(each.plan.placement for each in story.stretches) else "rank",
+        "usual_ms": usual_ms(history.rows),
+        "worst": sorted(history.slowdowns, key=_importance, reverse=True),
+        "unit": "slot" if any(each.plan.placement for each in history.stretches) else "rank",
         "divisions": sorted(divisions, key=lambda division: division[0]),
         "starts": {event.generation: event for event in starts},
-        "decisions": _decisions(story),
-        "change_of": {(c.event.event, c.event.time): c for c in story.changes if c.event},
+        "decisions": _decisions(history),
+        "change_of": {(c.event.event, c.event.time): c for c in history.changes if c.event},
         "recoveries": records.recoveries,
         "failures": records.of(*FAILURES),
         "failure_count": sum(records.counts[kind] for kind in FAILURES),
-        "others": [event for event in records.events if event.event not in _TOLD_ELSEWHERE],
+        "others": [event for event in records.events if event.event not in _SHOWN_ELSEWHERE],
     }
 
 
-def render(story: Story) -> bytes:
+def render(history: RunHistory) -> bytes:
     """Long lists lose their middles until the page is small enough."""
-    template, context, limit = _template(), _context(story), _MAX_ENTRIES
+    template, context, limit = _template(), _context(history), _MAX_ENTRIES
     while True:
         page = bytearray()
         for piece in template.generate(context, limit=limit):
@@ -129,9 +129,9 @@ def write_report(path: str | Path, output: Path | None = None) -> Path:
     """Returns where it was written."""
     if output and _holds_the_run(output, Path(path)):
         raise UserError(f"{output} is one of the run's own logs. Name another file with -o.")
-    story = read_story(path)
-    output = output or (story.folder or Path()) / FILE_NAME
-    page = render(story)
+    history = read_history(path)
+    output = output or (history.folder or Path()) / FILE_NAME
+    page = render(history)
     try:
         if output.exists() and not output.is_file():
             output.write_bytes(page)

@@ -10,7 +10,7 @@ import numpy as np
 from failslow.analyze.charts.scalars import Meaning
 from failslow.analyze.runs import Runs, StepLine
 from failslow.analyze.sliding_mean import undo_sliding_means
-from failslow.analyze.source import Reading, Source
+from failslow.analyze.source import Reading, StepSource
 from failslow.errors import UserError
 
 # Points closer than this were written after the run, and not as its steps ended.
@@ -57,7 +57,7 @@ def pick_curve(scalars: list[Curve], run: str) -> Curve | None:
     return chosen
 
 
-class Curves(Source):
+class Curves(StepSource):
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.curves: list[Curve] = []

@@ -6,14 +6,14 @@ from pathlib import PurePath
 
 from failslow.analyze.charts.curves import Curve, Curves, in_order
 from failslow.analyze.charts.scalars import Meaning, meaning_of, plain
-from failslow.analyze.delimited import Header, read_array
+from failslow.analyze.delimited import TableHeader, read_array
 from failslow.errors import UserError
 
 _COLUMNS = {"step": "step", "walltime": "clock", "value": "value"}
 _SUFFIXES = re.compile(r"( ?\(\d+\))?(\.[a-z]\w{1,3})*$", re.IGNORECASE)
 
 
-def read_tensorboard_csv(name: str, header: Header, lines: Iterator[str]) -> Curves | None:
+def read_tensorboard_csv(name: str, header: TableHeader, lines: Iterator[str]) -> Curves | None:
     """None, with no line taken, if the header is not of this kind."""
     places = {plain(cell): place for place, cell in enumerate(header.cells)}
     if not places.keys() >= _COLUMNS.keys():

@@ -6,7 +6,7 @@ import numpy as np
 
 from failslow.analyze.charts.curves import Curve, Curves, in_order, pick_curve
 from failslow.analyze.charts.scalars import meaning_of, plain
-from failslow.analyze.delimited import Header, read_array
+from failslow.analyze.delimited import TableHeader, read_array
 from failslow.errors import UserError
 
 # The trainer's own count comes first: W&B's may count calls of `log`.
@@ -17,7 +17,7 @@ _STEPS = (
 _CLOCKS = ("timestamp", "runtime", "relativetimeprocess", "relativetimewall")
 
 
-def read_wandb_csv(name: str, header: Header, lines: Iterator[str]) -> Curves | None:
+def read_wandb_csv(name: str, header: TableHeader, lines: Iterator[str]) -> Curves | None:
     """None, with no line taken, if the header is not of this kind."""
     metrics: dict[str, dict[str, int]] = {"": {}}
     for place, cell in enumerate(header.cells):

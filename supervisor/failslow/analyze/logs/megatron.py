@@ -19,7 +19,7 @@ _SAMPLES = field("consumed[ _]samples")
 _LM_LOSS, _LOSS = field("lm[ _]loss"), field(r"\|\s*loss")
 
 
-class Megatron(LogFormat):
+class MegatronLog(LogFormat):
     name = "Megatron"
     needs = "'iteration N/M' and 'elapsed time per iteration (ms): T'"
     new_run = ("before the start of training step",)

@@ -6,7 +6,7 @@ from itertools import groupby
 from failslow.analyze.logs.dllogger import DLLogger
 from failslow.analyze.logs.dllogger_console import DLLoggerConsole
 from failslow.analyze.logs.format import LogFormat
-from failslow.analyze.logs.megatron import Megatron
+from failslow.analyze.logs.megatron import MegatronLog
 from failslow.analyze.logs.ms_swift import MsSwift
 from failslow.analyze.logs.nanotron import Nanotron
 from failslow.analyze.logs.nemo_bar import NemoBar
@@ -14,21 +14,30 @@ from failslow.analyze.logs.nemo_console import NemoConsole
 from failslow.analyze.logs.torchtitan import Torchtitan
 from failslow.analyze.runs import Runs, StepLine
 from failslow.analyze.sliding_mean import undo_sliding_means
-from failslow.analyze.source import Reading, Source
+from failslow.analyze.source import Reading, StepSource
 from failslow.analyze.text import as_ascii
 from failslow.errors import UserError
 
 # Megatron's lines are the least distinct, so it is asked last.
-FORMATS = (NemoConsole, NemoBar, DLLogger, DLLoggerConsole, MsSwift, Nanotron, Torchtitan, Megatron)
+FORMATS = (
+    NemoConsole,
+    NemoBar,
+    DLLogger,
+    DLLoggerConsole,
+    MsSwift,
+    Nanotron,
+    Torchtitan,
+    MegatronLog,
+)
 _MIN_BACKWARD_LINES = 12
 # A trainer with two loggers tells each step in both formats, perhaps on several ranks.
 _RETOLD_STEPS = 16
 
 
-class StepLog(Source):
+class StepLog(StepSource):
     """The first whole step line decides the format, until another goes on without it."""
 
-    def __init__(self, name: str, lines: Callable[[Source], Iterator[str]]) -> None:
+    def __init__(self, name: str, lines: Callable[[StepSource], Iterator[str]]) -> None:
         super().__init__(name)
         self._lines = lines
         self._format: LogFormat | None = None

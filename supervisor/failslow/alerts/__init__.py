@@ -1,0 +1,1 @@
+"""Which events need a person, and sending them to --on-event and --webhook."""

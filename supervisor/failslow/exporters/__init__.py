@@ -1,0 +1,1 @@
+"""Prometheus, TensorBoard and Weights & Biases."""

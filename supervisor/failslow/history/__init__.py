@@ -1,0 +1,1 @@
+"""A run's steps, failures and losses of time, read from its log folder."""

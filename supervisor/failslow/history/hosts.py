@@ -1,0 +1,110 @@
+"""Add up, over many runs, what each host and each GPU was at fault for."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from failslow.errors import UserError
+from failslow.history.incidents import Incident, RunRecord, read_run
+from failslow.runlog.folder import timestamp
+from failslow.topology.placement import Location
+
+REPEAT_RUNS = 2
+
+
+@dataclass
+class _Tally:
+    kinds: Counter[str] = field(default_factory=Counter)
+    lost_seconds: float = 0
+    latest: float = 0
+    folders: set[Path] = field(default_factory=set)
+    hardware_folders: set[Path] = field(default_factory=set)
+
+    def add(self, incident: Incident, folder: Path) -> None:
+        self.kinds[incident.kind] += 1
+        self.lost_seconds += incident.lost_seconds
+        self.latest = max(self.latest, incident.time)
+        self.folders.add(folder)
+        if incident.of_hardware:
+            self.hardware_folders.add(folder)
+
+    def fields(self) -> dict[str, Any]:
+        return {
+            "runs_at_fault": len(self.folders),
+            "slowdowns": self.kinds["slowdown"],
+            "failures": self.kinds["failure"],
+            "bad_results": self.kinds["bad_result"],
+            "lost_seconds": round(self.lost_seconds, 3),
+            "last_fault": timestamp(self.latest) if self.folders else None,
+            "repeat_offender": len(self.hardware_folders) >= REPEAT_RUNS,
+            "log_folders": sorted(map(str, self.folders)),
+        }
+
+
+def _badness(entry: dict[str, Any]) -> tuple[float, ...]:
+    """Wrong results are worse than lost time."""
+    names = ("repeat_offender", "bad_results", "lost_seconds", "runs_at_fault")
+    return (*(entry[name] for name in names), entry["slowdowns"] + entry["failures"])
+
+
+def _run_folders(path: Path, skipped: list[str]) -> Iterator[Path]:
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder. Give folders that hold jobs' log folders.")
+
+    def note(error: OSError) -> None:
+        skipped.append(f"{error.filename}: {error.strerror}")
+
+    for parent, folders, files in os.walk(path, onerror=note):
+        if "events.jsonl" in files and {"run.json", "steps.jsonl"}.intersection(files):
+            yield Path(parent).resolve()
+        # Checkpoints can have millions of files.
+        if "run.json" in files or ".failslow" in folders:
+            folders[:] = [name for name in folders if name.startswith("log_")]
+
+
+def _read_runs(paths: Iterable[Path], skipped: list[str]) -> Iterator[RunRecord]:
+    for folder in sorted({folder for path in paths for folder in _run_folders(path, skipped)}):
+        try:
+            yield read_run(folder)
+        except (UserError, OSError) as error:
+            skipped.append(f"{folder}: {getattr(error, 'strerror', error)}")
+
+
+def tally_hosts(paths: list[Path]) -> dict[str, Any]:
+    """As `failslow hosts --json` prints it."""
+    skipped: list[str] = []
+    runs, took_part = 0, Counter[str]()
+    hosts: dict[str, _Tally] = defaultdict(_Tally)
+    # By UUID, which stays with a card that is moved, and does not stay with its slot.
+    gpus: dict[str, _Tally] = defaultdict(_Tally)
+    last_seen: dict[tuple[str, str], tuple[float, Location]] = {}
+    for run in _read_runs(paths, skipped):
+        runs += 1
+        named = {place.host for each in run.incidents for place in each.places}
+        took_part.update((run.hosts | named) - {""})
+        for incident in run.incidents:
+            for host in {place.host for place in incident.places}:
+                hosts[host].add(incident, run.folder)
+            for uuid, place in {p.gpu_uuid: p for p in incident.places if p.gpu_uuid}.items():
+                gpus[uuid].add(incident, run.folder)
+                if incident.time >= last_seen.get((place.host, uuid), (0, None))[0]:
+                    last_seen[place.host, uuid] = (incident.time, place)
+    if not runs:
+        raise UserError(
+            f"No run was found under {', '.join(map(str, paths))}. Give the folders that --logdir "
+            f"named on node 0, or a folder above them.{''.join(f' {why}' for why in skipped[:3])}"
+        )
+    gpus_of = defaultdict(list)
+    for (host, uuid), (_, place) in last_seen.items():
+        address = {"gpu_index": place.gpu_index, "gpu_uuid": uuid, "pci_bus_id": place.pci_bus_id}
+        gpus_of[host].append(address | gpus[uuid].fields())
+    entries = [
+        {"host": host, "runs": count}
+        | hosts[host].fields()
+        | {"gpus": sorted(gpus_of[host], key=_badness, reverse=True)}
+        for host, count in sorted(took_part.items())
+    ]
+    return {"runs": runs, "hosts": sorted(entries, key=_badness, reverse=True), "skipped": skipped}

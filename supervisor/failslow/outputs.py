@@ -1,4 +1,4 @@
-"""Everything that the controller shows beyond its logs. None of it can harm the job."""
+"""Passes the controller's events to the alerts, exporters and report. None can harm the job."""
 
 import os
 import time
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import structlog
 
+from failslow.alerts.dispatch import Alerts
 from failslow.config.job import Job
 from failslow.config.settings import WEBHOOK_VARIABLE
 from failslow.exporters.tracker_process import TrackerProcess, lasting_run_id
@@ -17,7 +18,6 @@ from failslow.protocol.status import Status
 from failslow.storage.checkpoints import CheckpointStore
 
 if TYPE_CHECKING:
-    from failslow.alerts.dispatch import Alerts
     from failslow.exporters.prometheus import Locate, Metrics
 
 log = structlog.get_logger()
@@ -58,8 +58,6 @@ class Outputs:
         self._stop_serving = self._metrics.serve(self._job.settings.metrics_addr, port)
 
     def _alert(self) -> None:
-        from failslow.alerts.dispatch import Alerts
-
         self._alerts = Alerts(self._job.settings, self._folder)
 
     def _track(self, name: str, kind: str, destination: str, run_name: str) -> None:

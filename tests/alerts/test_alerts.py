@@ -127,6 +127,14 @@ def test_a_post_is_repeated_once_if_the_fault_may_pass(tell, tmp_path, codes, po
     assert words in log and bool(log) == bool(words) and SECRET not in log
 
 
+def test_a_socks_proxy_and_ipv6_ranges_do_not_stop_a_post(tell, monkeypatch):
+    monkeypatch.setenv("ALL_PROXY", f"socks5://127.0.0.1:{free_port()}")
+    monkeypatch.setitem(DIRECT, "no_proxy", "127.0.0.1,fd00::/8,[::1]")
+    with Receiver() as receiver:
+        tell(END, url=receiver.url)
+    assert len(receiver.posts) == 1
+
+
 def test_a_webhook_that_is_not_there_keeps_its_url_secret(tell, tmp_path, capfd):
     tell(END, url=f"http://127.0.0.1:{free_port()}/{SECRET}")
     shown = (tmp_path / "webhook.log").read_text() + json.dumps(capfd.readouterr())

@@ -48,7 +48,7 @@ def summary(path, stdin=None):
 
 
 def times_in(path):
-    return {step.step: round(step.time_ms, 2) for step in open_source(path).steps()}
+    return {step.step: round(step.time_ms, 2) for step, _ in open_source(path).readings()}
 
 
 def table(row, header="step,time_ms\n", order=list):
@@ -117,13 +117,13 @@ def test_other_spellings_give_the_same_times(save, form):
 )
 def test_a_cut_off_last_line_is_skipped_and_noted(save, content):
     source = open_source(save(content))
-    assert len(list(source.steps())) == 100
+    assert len(list(source.readings())) == 100
     assert len(source.notes) == 1
 
 
 def test_a_cut_off_archive_gives_what_it_holds(save):
     source = open_source(save(gzip.compress(LOG.encode())[:-40]))
-    assert 50 < len(list(source.steps())) < 100
+    assert 50 < len(list(source.readings())) < 100
     assert "compressed data is cut off" in " ".join(source.notes)
 
 
@@ -133,7 +133,7 @@ def test_a_bad_second_part_leaves_the_first_and_a_note(save, compress, flaw):
     second = compress(random.Random(0).randbytes(50_000))
     second = second[:12] if flaw == "cut off" else second[:4] + b"\xff" * 40 + second[44:]
     source = open_source(save(compress((LOG + "\n" * 512).encode()) + second))
-    assert len(list(source.steps())) == 100
+    assert len(list(source.readings())) == 100
     assert f"compressed data is {flaw}" in " ".join(source.notes)
 
 
@@ -146,6 +146,11 @@ def test_the_name_of_a_file_says_nothing_of_its_compression(tmp_path):
 def test_a_log_that_begins_in_ascii_goes_on_in_utf_8():
     chunks = iter([20 * LOG.encode(), "Zoë █\n".encode()])
     assert list(text.read_lines(chunks, "log", print))[-1] == "Zoë █\n"
+
+
+def test_one_accent_in_windows_1252_is_read_as_such():
+    chunks = iter([f"Zoë\n{CSV}".encode("cp1252")])
+    assert next(text.read_lines(chunks, "table", print)) == "Zoë\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])

@@ -164,6 +164,13 @@ def test_a_flawed_event_file_gives_what_it_holds_and_a_note(tmp_path, flaw):
     assert 70 < analysis.points < 80 and flaw in " ".join(analysis.notes)
 
 
+def test_the_events_after_a_damaged_one_are_read(tmp_path):
+    path = write_events(tmp_path, made_up(), MEGATRON)
+    path.write_bytes(path.read_bytes().replace(b"lm loss", b"lm lost", 1))
+    analysis = assert_found(tmp_path)
+    assert analysis.points == 80 and "damaged events" in " ".join(analysis.notes)
+
+
 def test_events_without_a_time_or_a_loss_are_refused_with_their_scalars(tmp_path):
     write_events(tmp_path, made_up(), {"grad-norm": lambda made: 1})
     with pytest.raises(UserError, match="Its scalars are: 'grad-norm'"):

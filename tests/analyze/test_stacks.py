@@ -103,7 +103,8 @@ def test_ranks_that_all_print_count_once_whatever_their_clocks(save):
 def test_a_save_between_timestamps_stays_out_of_the_judgement(save):
     lines = list(map(stacks.torchtitan, made_up()))
     lines.insert(20, "[titan] 2025-12-31 23:59:59,000 - root - INFO - Saving the checkpoint.\n")
-    assert [step.step for step in open_source(save(lines)).steps() if not step.routine] == [21]
+    readings = open_source(save(lines)).readings()
+    assert [step.step for step, _ in readings if not step.routine] == [21]
 
 
 def test_two_loggers_of_one_trainer_raise_no_warning(save):

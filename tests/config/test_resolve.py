@@ -10,8 +10,8 @@ import yaml
 from click.testing import CliRunner
 
 from failslow.cli.run import main
-from failslow.config.cluster import first_host
 from failslow.config.job import resolve
+from failslow.config.schedulers import first_host
 from failslow.errors import UserError
 from failslow.node.workers.environment import base_environment
 from failslow.runlog.folder import describe

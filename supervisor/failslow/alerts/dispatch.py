@@ -8,7 +8,6 @@ from pathlib import Path
 
 from failslow.alerts.rate_limit import Alert
 from failslow.alerts.sender import AlertSender
-from failslow.alerts.webhook import URL_VARIABLE
 from failslow.config.redaction import environment_without_secrets
 from failslow.config.settings import WEBHOOK_VARIABLE, Settings
 from failslow.history.recoveries import FAILURES
@@ -76,7 +75,8 @@ class Alerts:
                 AlertSender("--on-event", command, env | own, json_line, folder / "on_event.log")
             )
         if url := os.environ.get(WEBHOOK_VARIABLE):
-            command, own = [sys.executable, "-Pm", "failslow.alerts.webhook"], {URL_VARIABLE: url}
+            command = [sys.executable, "-Pm", "failslow.alerts.webhook"]
+            own = {"FAILSLOW_POST_TO": url}
             self._senders.append(
                 AlertSender("--webhook", command, env | own, self._body, folder / "webhook.log")
             )

@@ -3,54 +3,52 @@
 The body comes on standard input and the URL, which it never prints, in the environment.
 """
 
-import base64
 import os
+import ssl
 import sys
 import time
-import urllib.error
-import urllib.request
-from http.client import HTTPException
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
-URL_VARIABLE = "FAILSLOW_POST_TO"
+import httpx
+
 _RETRY_SECONDS = 1
 
 
-class _NoRedirects(urllib.request.HTTPRedirectHandler):
-    """urllib would follow one with a GET, and the alert would be lost without a word."""
-
-    def redirect_request(self, *_: object, **__: object) -> None:
-        return None
-
-
-def _request(address: str, body: bytes) -> urllib.request.Request:
-    url, headers = urlsplit(address), {"Content-Type": "application/json", "User-Agent": "failslow"}
-    user, _, host = url.netloc.rpartition("@")
-    if user:
-        headers["Authorization"] = f"Basic {base64.b64encode(unquote(user).encode()).decode()}"
-    return urllib.request.Request(url._replace(netloc=host).geturl(), body, headers)
-
-
-def _post(request: urllib.request.Request) -> tuple[str, bool]:
+def _post(url: str, body: bytes) -> tuple[str, bool]:
     """What went wrong, and whether it may pass."""
+    address = urlsplit(url)
+    # httpx's own reading of the variables fails on a SOCKS proxy, and on IPv6 ranges in no_proxy.
+    proxy = "" if proxy_bypass(address.netloc.split("@")[-1]) else getproxies().get(address.scheme)
     try:
-        urllib.request.build_opener(_NoRedirects).open(request).close()
-    except urllib.error.HTTPError as error:
-        return f"The webhook answered HTTP {error.code}", error.code == 429 or error.code >= 500
-    except (OSError, HTTPException, ValueError) as error:
-        cause = getattr(error, "reason", error)
-        # An error's own text may quote the URL, and one about a certificate quotes its host.
-        words = getattr(cause, "reason", None) or getattr(cause, "strerror", None)
-        return f"The webhook was not reached: {words or type(cause).__name__}", True
-    return "", False
+        answer = httpx.post(
+            url,
+            content=body,
+            headers={"Content-Type": "application/json", "User-Agent": "failslow"},
+            proxy=(proxy if "://" in proxy else f"http://{proxy}") if proxy else None,
+            trust_env=False,
+            verify=ssl.create_default_context(),  # The system's certificates include a company's.
+            timeout=None,
+        )
+    except Exception as error:
+        return f"The webhook was not reached: {_cause(error)}", True
+    problem = "" if answer.is_success else f"The webhook answered HTTP {answer.status_code}"
+    return problem, answer.status_code == 429 or answer.is_server_error
+
+
+def _cause(error: BaseException) -> str:
+    """An error's own text may quote the URL, and one about a certificate quotes its host."""
+    while not isinstance(error, OSError) and error.__context__:
+        error = error.__context__
+    return getattr(error, "reason", "") or getattr(error, "strerror", "") or type(error).__name__
 
 
 def main() -> None:
-    request = _request(os.environ[URL_VARIABLE], sys.stdin.buffer.read())
-    problem, may_pass = _post(request)
+    url, body = os.environ["FAILSLOW_POST_TO"], sys.stdin.buffer.read()
+    problem, may_pass = _post(url, body)
     if may_pass:
         time.sleep(_RETRY_SECONDS)
-        problem, _ = _post(request)
+        problem, _ = _post(url, body)
     sys.exit(problem or None)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from failslow.analyze.sources import Reading, StepSource, unreadable
+from failslow.analyze.source import Reading, StepSource
+from failslow.analyze.sources import unreadable
 from failslow.detect.detector import Detector
 from failslow.measure.step import Episode
 

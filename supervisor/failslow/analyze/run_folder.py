@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_args
 
 from failslow.analyze.source import Reading, StepSource
-from failslow.analyze.text import chunks_of, read_lines
+from failslow.analyze.text import numbered_lines
 from failslow.errors import UserError
 from failslow.measure.step import Cause, Episode, Step
 from failslow.runlog.rank_history import read_rank_history
@@ -17,7 +17,7 @@ from failslow.topology.split import Plan
 
 FORMAT = 1
 STEPS_FILE = "steps.jsonl"
-_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
+MALFORMED = (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 def find_run(path: Path) -> Path:
@@ -58,16 +58,9 @@ class RunFolder(StepSource):
                     f"{self.folder} has format {run['format']}. Upgrade failslow to read it."
                 )
             sizes = [int(run["layout"][name]) for name in ("tp", "pp", "dp")]
-        except (FileNotFoundError, *_MALFORMED):
+        except (FileNotFoundError, *MALFORMED):
             return None
         return Topology(*sizes) if min(sizes) > 0 else None
-
-    def _lines(self, file_name: str) -> Iterator[tuple[int, str]]:
-        path = self.folder / file_name
-        if path.is_file():
-            with path.open("rb") as file:
-                lines = enumerate(read_lines(chunks_of(file), str(path), self.note), 1)
-                yield from ((number, line) for number, line in lines if line.strip())
 
     def _plan(self, fields: Any) -> Plan:
         layers, batches, placement = (
@@ -81,7 +74,7 @@ class RunFolder(StepSource):
         samples = read_rank_history(self.folder)
         sample = next(samples, None)
         plan = Plan()
-        for number, line in self._lines(self._steps_file):
+        for number, line in numbered_lines(self.folder / self._steps_file, self.note):
             try:
                 fields = json.loads(line)
                 plan = self._plan(fields["plan"]) if fields.get("plan") else plan
@@ -94,7 +87,7 @@ class RunFolder(StepSource):
                     plan,
                 )
                 loss = math.nan if fields.get("loss") is None else float(fields["loss"])
-            except _MALFORMED:
+            except MALFORMED:
                 self.skip(f"Skipped a cut-off or garbled line of {self._steps_file}", number)
                 continue
             while sample and sample[:2] < (step.generation, step.step):
@@ -112,7 +105,7 @@ class RunFolder(StepSource):
         """After a pass, those still open reach to the run's last step."""
         episodes: dict[int, Episode] = {}
         superseded = []
-        for number, line in self._lines("events.jsonl"):
+        for number, line in numbered_lines(self.folder / "events.jsonl", self.note):
             if "slowdown_" not in line:
                 continue
             try:
@@ -123,7 +116,7 @@ class RunFolder(StepSource):
                     if (earlier := episodes.get(episode.detected_step)) and earlier.ended:
                         superseded.append(earlier)
                     episodes[episode.detected_step] = episode
-            except _MALFORMED:
+            except MALFORMED:
                 self.note("Skipped a cut-off or garbled line of events.jsonl", number)
         return [
             e if e.ended else replace(e, last_step=max(e.last_step, self._last_step))

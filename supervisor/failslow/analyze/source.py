@@ -28,9 +28,6 @@ class StepSource(ABC):
     def readings(self) -> Iterator[Reading]:
         """Each step with its loss. Raises UserError where the input cannot be read."""
 
-    def steps(self) -> Iterator[Step]:
-        return (reading.step for reading in self.readings())
-
     def recorded_episodes(self) -> list[Episode]:
         """What the running job concluded, if the source holds that."""
         return []

@@ -15,12 +15,10 @@ from failslow.analyze.charts.wandb_csv import read_wandb_csv
 from failslow.analyze.delimited import HEADER_LINES, find_header, possible_headers, read_delimited
 from failslow.analyze.logs.step_log import StepLog
 from failslow.analyze.run_folder import RunFolder, find_run
-from failslow.analyze.source import Reading, StepSource
+from failslow.analyze.source import StepSource
 from failslow.analyze.table import Table
-from failslow.analyze.text import chunks_of, read_lines, take
+from failslow.analyze.text import chunks_of, read_chunks, read_lines, take
 from failslow.errors import UserError
-
-__all__ = ["Reading", "StepSource", "open_source"]
 
 _HEAD_CHARACTERS = 2**24
 
@@ -35,7 +33,7 @@ def open_source(path: str | Path) -> StepSource:
         path = Path(path)
         if path.is_dir():
             return _open_folder(path)
-        return _open_stream(str(path), _read(path), path if path.is_file() else None)
+        return _open_stream(str(path), read_chunks(path), path if path.is_file() else None)
     except OSError as error:
         raise unreadable(error, path) from None
 
@@ -66,11 +64,6 @@ def _as_file(chunks: Iterator[bytes], path: Path | None) -> Iterator[BinaryIO]:
         yield file
 
 
-def _read(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        yield from chunks_of(file)
-
-
 def _open_stream(name: str, chunks: Iterator[bytes], path: Path | None) -> StepSource:
     """`path` is given where the input can be read again."""
     first = next(chunks, b"")
@@ -97,14 +90,8 @@ def _open_text(name: str, chunks: Iterator[bytes], path: Path | None) -> StepSou
             "shorten its lines with `cut -c 1-2000`."
         )
     if not head:
-        raise UserError(
-            " ".join(
-                [
-                    f"{name} is empty. Check that it is the right log.",
-                    *(f"{note}." for note in notes),
-                ]
-            )
-        )
+        why = "".join(f" {note}." for note in notes)
+        raise UserError(f"{name} is empty. Check that it is the right log.{why}")
     if path and head[0].startswith("{") and '"time_ms"' in head[0]:
         return RunFolder(path.parent, path.name)
 
@@ -130,5 +117,5 @@ def _open_text(name: str, chunks: Iterator[bytes], path: Path | None) -> StepSou
     if refusal:
         raise refusal
     if path:
-        return StepLog(name, lambda log: read_lines(_read(path), name, log.note))
+        return StepLog(name, lambda log: read_lines(read_chunks(path), name, log.note))
     return StepLog(name, first_pass)

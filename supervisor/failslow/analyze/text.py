@@ -1,6 +1,5 @@
 """Reads lines from files as people save them: compressed, in any Unicode form, or cut off."""
 
-import codecs
 import gzip
 import io
 import re
@@ -8,6 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 import chardet
@@ -21,6 +21,7 @@ LONGEST_LINE = 2**20
 # The read that meets a flaw in an archive returns nothing. With gzip, so does one that meets a cut.
 _READ_BYTES, _GZIP_READ_BYTES = 2**15, 512
 
+# Left to choose, chardet takes a table with one Western accent for Thai.
 _ENCODINGS = (
     *("ascii", "utf-8", "utf-8-sig", "cp1252"),
     *("utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"),
@@ -65,6 +66,11 @@ def _plain(character: str) -> str:
 
 def chunks_of(file: BinaryIO) -> Iterator[bytes]:
     return iter(partial(file.read, CHUNK_BYTES), b"")
+
+
+def read_chunks(path: Path) -> Iterator[bytes]:
+    with path.open("rb") as file:
+        yield from chunks_of(file)
 
 
 class _Unnamed(io.RawIOBase):
@@ -119,17 +125,21 @@ def read_lines(chunks: Iterator[bytes], name: str, note: Note) -> Iterator[str]:
     found = chardet.detect(head, include_encodings=_ENCODINGS)["encoding"]
     # A log may leave ASCII later, and chardet names nothing for one full of colour codes or zeros.
     encoding = found if found and found != "ascii" else "utf-8"
-    decoder = io.IncrementalNewlineDecoder(
-        codecs.getincrementaldecoder(encoding)("replace"), translate=True
-    )
+    file = io.TextIOWrapper(io.BufferedReader(_Unnamed(chain([head], chunks))), encoding, "replace")
     rest = ""
-    for chunk in chain([head], chunks):
-        text = rest + decoder.decode(chunk)
-        end = text.rfind("\n") + 1
-        rest = text[end:][-LONGEST_LINE:]
-        yield from io.StringIO(_clean(text[:end]))
-    if rest := _clean(rest + decoder.decode(b"", final=True)):
+    while text := file.read(CHUNK_BYTES):
+        lines, newline, rest = (rest + text).rpartition("\n")
+        rest = rest[-LONGEST_LINE:]
+        yield from io.StringIO(_clean(lines + newline))
+    if rest := _clean(rest):
         yield rest
+
+
+def numbered_lines(path: Path, note: Note = lambda _: None) -> Iterator[tuple[int, str]]:
+    """Those that are not empty. A missing file has none."""
+    if path.is_file():
+        lines = enumerate(read_lines(read_chunks(path), str(path), note), 1)
+        yield from ((number, line) for number, line in lines if line.strip())
 
 
 def _clean(text: str) -> str:

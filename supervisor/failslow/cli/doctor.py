@@ -13,7 +13,7 @@ from failslow.probe.library import probe_path
 @click.command()
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.argument("script", nargs=-1, type=click.UNPROCESSED, metavar="[-- SCRIPT [ARGS...]]")
-def doctor(as_json: bool, script: tuple[str, ...] = ()) -> None:
+def doctor(as_json: bool, script: tuple[str, ...]) -> None:
     """Check this node. Exits 1 if a job could not run here.
 
     With a script, it checks the Megatron that the script will import, such as a checkout beside it.

@@ -11,14 +11,8 @@ from failslow.cli.errors import plain_errors
 # Imported only when used, so that each command starts quickly.
 _MODULES = {
     "status": "status",
-    "repartition": "steer",
-    "rebalance": "steer",
-    "reassign": "steer",
-    "restart": "steer",
-    "stop": "steer",
-    "release": "steer",
-    "drain": "steer",
-    "inject": "steer",
+    **dict.fromkeys(("repartition", "rebalance", "reassign", "restart"), "steer"),
+    **dict.fromkeys(("stop", "release", "drain", "inject"), "steer"),
     "analyze": "analyze",
     "report": "report",
     "hosts": "hosts",

@@ -1,4 +1,4 @@
-"""`failslow report`: write a run's report as one HTML page."""
+"""`failslow report`: write one HTML page about a run."""
 
 from pathlib import Path
 

@@ -14,10 +14,10 @@ from failslow import __version__
 from failslow.cli.errors import plain_errors
 from failslow.config import torchrun
 from failslow.config.job import Job, resolve
-from failslow.config.megatron_release import preview_megatron
+from failslow.config.megatron_release import check_megatron
 from failslow.config.redaction import script_without_secrets, without_secrets
-from failslow.config.settings import Settings, TrainerSettings
-from failslow.config.sources import NAMES, flag
+from failslow.config.settings import TrainerSettings
+from failslow.config.sources import FIELDS, flag
 from failslow.node.supervisor import supervise
 from failslow.node.telemetry.sensors import visible_gpus
 from failslow.node.workers import environment
@@ -52,7 +52,7 @@ _TORCHRUN_OPTIONS = [
 def _spelling(word: str) -> str:
     """A flag's name as it is declared, from any of the ways that torchrun takes it."""
     name = word.replace("-", "_")
-    is_whole = len(name) == 1 or name in NAMES
+    is_whole = len(name) == 1 or name in FIELDS
     return (name if is_whole else torchrun.full_name(name)).replace("_", "-")
 
 
@@ -81,11 +81,7 @@ class _Command(click.Command):
         "token_normalize_func": _spelling,
         "help_option_names": ["-h", "--help"],
     },
-    params=[
-        _option(name, field)
-        for name, field in (Settings.model_fields | TrainerSettings.model_fields).items()
-        if name != "env"
-    ],
+    params=[_option(name, field) for name, field in FIELDS.items() if name != "env"],
 )
 @click.option(
     "--config", type=Path, metavar="FILE", help="YAML with any of these settings, and env."
@@ -132,7 +128,7 @@ def _preview(job: Job) -> dict[str, Any]:
         command = environment.script_command(shown, launch, node)
     return describe(job) | {
         "notes": list(job.notes),
-        "megatron": preview_megatron(job.script, env, job.kind == "megatron"),
+        "megatron": check_megatron(job.script, env, job.kind == "megatron")[1],
         "layers": list(launch.plan.layers),
         "environment": without_secrets(dict(sorted(added))),
         "ranks": [

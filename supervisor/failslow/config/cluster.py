@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from failslow.config.schedulers import MPI_VARIABLES, SourcedValue, read_scheduler
-from failslow.config.schedulers import first_host as first_host  # Programs import it from here.
 from failslow.config.sources import flag
 from failslow.errors import UserError
 

@@ -12,9 +12,10 @@ from failslow import __version__
 from failslow.config import script as scripts
 from failslow.config import torchrun
 from failslow.config.cluster import describe_cluster, is_loopback, read_cluster
+from failslow.config.config_file import read_config
 from failslow.config.redaction import arguments_to_compare
 from failslow.config.settings import PRESETS, Settings, TrainerSettings
-from failslow.config.sources import flag, read_config, read_environment, validate
+from failslow.config.sources import flag, read_environment, validate
 from failslow.errors import UserError
 from failslow.topology.layout import Topology
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from failslow.config.script import find_source
+from failslow.config.script import find_source, read_source
 
 # The files that are hooked, and their digests in NVIDIA's tags and wheels of each release.
 # A fork usually keeps the version that it began from, so only its code can tell it apart.
@@ -78,13 +78,6 @@ def _digest(folder: Path) -> str | None:
     return hashlib.sha256(code).hexdigest()[:16]
 
 
-def _chooses_its_megatron(source: Path | None) -> bool:
-    try:
-        return bool(source and _CHANGES_ITS_PATH.search(source.read_bytes()))
-    except OSError:
-        return False
-
-
 def find_megatron(script: Sequence[str], env: Mapping[str, str]) -> Megatron | None:
     """As for `python SCRIPT...` in `env`. No script stands for the bundled trainer."""
     homes = [Path.cwd() if name == "-m" else Path(name).resolve().parent for name in script[:1]]
@@ -104,7 +97,7 @@ def check_megatron(
     """Whether the script's Megatron will do, and a line that names it."""
     found = find_megatron(script, env)
     text = f"{found.version} in {found.folder}" if found else "not installed"
-    if script and _chooses_its_megatron(find_source(script)):
+    if script and _CHANGES_ITS_PATH.search(read_source(find_source(script))):
         return "warning", f"{text}, unless the script's change to sys.path finds another"
     if not found:
         needed = calls_pretrain or not script
@@ -115,7 +108,3 @@ def check_megatron(
     if why := why_untested(found, calls_pretrain):
         return "warning", f"{text}, which is untested: {why}"
     return "ok", text
-
-
-def preview_megatron(script: Sequence[str], env: Mapping[str, str], calls_pretrain: bool) -> str:
-    return check_megatron(script, env, calls_pretrain)[1]

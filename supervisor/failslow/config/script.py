@@ -36,12 +36,16 @@ def find_source(script: Sequence[str]) -> Path | None:
     return None
 
 
+def read_source(source: Path | None) -> bytes:
+    try:
+        return source.read_bytes() if source else b""
+    except OSError:
+        return b""
+
+
 def uses_megatron_training(source: Path | None) -> bool:
     """A script that only borrows Megatron's utilities has no loop that the hooks know."""
-    try:
-        text = source.read_bytes() if source else b""
-    except OSError:
-        return False
+    text = read_source(source)
     return bool(_IMPORTS_MEGATRON_TRAINING.search(text) and re.search(rb"\bpretrain\b", text))
 
 

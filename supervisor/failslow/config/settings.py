@@ -147,7 +147,7 @@ class Settings(_Section):
         # A secret read from a file often ends in a newline.
         if not (text := text and text.strip()):
             return None
-        # urllib's own errors quote the URL.
+        # A library's own errors quote the URL.
         with contextlib.suppress(ValueError):
             url = urlsplit(text)
             plain = text.isascii() and text.isprintable() and " " not in text

@@ -14,6 +14,27 @@ _REMEDIES = {
     "passes, such as making batches, logging or collecting garbage, with `py-spy top --pid`.",
     "Throttling": "Check the GPU's cooling and power with `nvidia-smi -q -d PERFORMANCE`.",
 }
+# How each such cause is put, and what to do about it.
+_UNEVEN_WORK = {
+    "stage_imbalance": (
+        "a pipeline stage with more work than the others; no rank is at fault",
+        "Give the long stage fewer layers, as with Megatron's --decoder-last-pipeline-num-layers.",
+    ),
+    "data_imbalance": (
+        "uneven data among the replicas; no rank is at fault",
+        "Pack or sort sequences so that each replica gets about the same work in a step.",
+    ),
+    "expert_imbalance": (
+        "uneven load on the experts; no rank is at fault",
+        "Balance the router, as with a larger --moe-aux-loss-coeff or with "
+        "--moe-router-enable-expert-bias.",
+    ),
+    "garbage_collection": (
+        "pauses of Python's garbage collector; no device is at fault",
+        "Have all ranks collect together, and rarely: give Megatron --manual-gc, with a "
+        "--manual-gc-interval of 100 steps or more.",
+    ),
+}
 _HELPFUL_COMMANDS = {
     "compute": ("rebalance", "repartition", "drain"),
     "link": ("reassign", "drain"),
@@ -30,11 +51,8 @@ def duration(ms: float) -> str:
 
 def _is_host(episode: Episode) -> bool:
     """Whether every rank at fault is held up by its own code."""
-    return (
-        0
-        < len(episode.ranks)
-        == sum(sentence.startswith(SLOW_HOST) for sentence in episode.evidence)
-    )
+    on_host = sum(sentence.startswith(SLOW_HOST) for sentence in episode.evidence)
+    return 0 < len(episode.ranks) == on_host
 
 
 def _cause(episode: Episode) -> str:
@@ -46,15 +64,7 @@ def _cause(episode: Episode) -> str:
             return f"slow computing on {ranks}"
         case "link":
             return f"a slow link {'between' if len(episode.ranks) == 2 else 'among'} {ranks}"
-        case "stage_imbalance":
-            return "a pipeline stage with more work than the others; no rank is at fault"
-        case "data_imbalance":
-            return "uneven data among the replicas; no rank is at fault"
-        case "expert_imbalance":
-            return "uneven load on the experts; no rank is at fault"
-        case "garbage_collection":
-            return "pauses of Python's garbage collector; no device is at fault"
-    return "unknown"
+    return _UNEVEN_WORK[episode.cause][0] if episode.cause in _UNEVEN_WORK else "unknown"
 
 
 def describe(episode: Episode) -> str:
@@ -102,26 +112,8 @@ def _what_to_check(episode: Episode) -> str:
                 f"Check the cables, ports and error counters that join {ranks}, and look for other "
                 "traffic on that path."
             )
-        case "stage_imbalance":
-            return (
-                "Give the long stage fewer layers, as with Megatron's "
-                "--decoder-last-pipeline-num-layers. Replacing hardware will not help."
-            )
-        case "data_imbalance":
-            return (
-                "Pack or sort sequences so that each replica gets about the same work in a step. "
-                "Replacing hardware will not help."
-            )
-        case "expert_imbalance":
-            return (
-                "Balance the router, as with a larger --moe-aux-loss-coeff or with "
-                "--moe-router-enable-expert-bias. Replacing hardware will not help."
-            )
-        case "garbage_collection":
-            return (
-                "Have all ranks collect together, and rarely: give Megatron --manual-gc, with a "
-                "--manual-gc-interval of 100 steps or more. Replacing hardware will not help."
-            )
+    if episode.cause in _UNEVEN_WORK:
+        return f"{_UNEVEN_WORK[episode.cause][1]} Replacing hardware will not help."
     return (
         "These measurements do not show why. Compare the time with other jobs, storage load and "
         "GPU clocks. `failslow-run` measures each rank, and --device-timing adds kernel times."

@@ -1,4 +1,4 @@
-"""Feed a tracker's process, which may be slow, hung or dead, without ever waiting for it."""
+"""Write to a tracker's process, which may be slow, hung or dead, without ever waiting for it."""
 
 import contextlib
 import json

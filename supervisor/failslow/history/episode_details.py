@@ -1,4 +1,4 @@
-"""What a job knew of its slowdowns, and its step times do not tell."""
+"""The devices and remedies that a job logged for its slowdowns, which step times do not show."""
 
 from collections.abc import Sequence
 from typing import NamedTuple

@@ -10,7 +10,8 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, BaseModel, Field
 
-from failslow.analyze.text import chunks_of, read_lines
+from failslow.analyze.run_folder import MALFORMED
+from failslow.analyze.text import numbered_lines
 from failslow.history.recoveries import (
     FAILURES,
     GenerationSpan,
@@ -27,7 +28,6 @@ from failslow.topology.split import Plan
 _KEPT_EVENTS = 1000
 _MAX_KINDS = 64
 _LONGEST_TEXT, _LONGEST_LOG_LINE, _MAX_LOG_LINES = 1200, 300, 40
-_MALFORMED = (ValueError, KeyError, TypeError, OverflowError, RecursionError)
 
 
 def clipped(text: str, length: int = _LONGEST_TEXT) -> str:
@@ -149,13 +149,6 @@ class Records:
         return hosts[slot // per_node] if slot < len(hosts) * per_node else ""
 
 
-def _lines(path: Path) -> Iterator[tuple[int, str]]:
-    if path.is_file():
-        with path.open("rb") as file:
-            lines = enumerate(read_lines(chunks_of(file), str(path), lambda *_: None), 1)
-            yield from ((number, line) for number, line in lines if line.strip())
-
-
 def read_records(folder: Path, steps: int) -> Records:
     """Times are read for the first `steps` steps only, as a running job keeps adding more."""
     records = Records()
@@ -182,7 +175,7 @@ def _starts(records: Records) -> Iterator[Start]:
 
 def _read_steps(folder: Path, steps: int, records: Records) -> None:
     good_step = None
-    for _, line in _lines(folder / "steps.jsonl"):
+    for _, line in numbered_lines(folder / "steps.jsonl"):
         if not steps:
             break
         try:
@@ -194,7 +187,7 @@ def _read_steps(folder: Path, steps: int, records: Records) -> None:
             # It is logged only when it changes.
             logged = entry.get("last_good_step", good_step)
             good_step = None if logged is None else int(logged)
-        except _MALFORMED:
+        except MALFORMED:
             continue
         if not (0 < seconds < 1e7 and 0 <= step < 2**40):
             continue
@@ -227,11 +220,11 @@ def _read_events(folder: Path, records: Records) -> None:
     )
     hosts: tuple[str, ...] = ()
     plan, generation, garbled = Plan(), 0, 0
-    for number, line in _lines(folder / "events.jsonl"):
+    for number, line in numbered_lines(folder / "events.jsonl"):
         try:
             event = LoggedEvent.model_validate(json.loads(line))
             _seconds(event.timestamp)
-        except _MALFORMED:
+        except MALFORMED:
             garbled += 1
             continue
         if event.event == "generation_started":

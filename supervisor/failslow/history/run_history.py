@@ -7,7 +7,8 @@ import numpy as np
 
 from failslow.analyze.analysis import analyze_source
 from failslow.analyze.run_folder import STEPS_FILE, RunFolder
-from failslow.analyze.sources import Reading, StepSource, open_source, unreadable
+from failslow.analyze.source import Reading, StepSource
+from failslow.analyze.sources import open_source, unreadable
 from failslow.errors import UserError
 from failslow.history import goodput, slowdowns
 from failslow.history.blame import Suspect, find_suspects, repeated_failures

@@ -34,7 +34,9 @@ class SlownessTable:
             return
         if placement := step.plan.placement:
             slots = np.array(placement).clip(0, topology.world_size - 1)[slots]
-        if not len(self.slots) and self._is_small_job:
+        is_known = self._topology and not isinstance(topology, ListedLayout)
+        if not len(self.slots) and is_known and topology.world_size <= _SMALL_JOB:
+            # A device that was never measured then has a row too, which says so.
             self._make_rows(np.arange(topology.world_size))
         self._make_rows(slots)
         self._widen_to(position)
@@ -42,29 +44,18 @@ class SlownessTable:
         self._sums[rows, position // self.width] += ratios
         self._counts[rows, position // self.width] += 1
 
-    @property
-    def _is_small_job(self) -> bool:
-        """Then a device that was never measured has a row too, which says so."""
-        topology = self._topology
-        if topology is None or isinstance(topology, ListedLayout):
-            return False
-        return topology.world_size <= _SMALL_JOB
-
     def _make_rows(self, slots: np.ndarray) -> None:
         new = np.unique(slots[~np.isin(slots, self.slots)])
         if len(new):
             places = np.searchsorted(self.slots, new)
             self.slots = np.insert(self.slots, places, new)
-            self._sums, self._counts = (np.insert(t, places, 0, axis=0) for t in self._tables)
-
-    @property
-    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
-        return self._sums, self._counts
+            self._sums = np.insert(self._sums, places, 0, axis=0)
+            self._counts = np.insert(self._counts, places, 0, axis=0)
 
     def _widen_to(self, position: int) -> None:
         while position >= COLUMNS * self.width:
             self.width *= 2
-            for table in self._tables:
+            for table in (self._sums, self._counts):
                 table[:, : COLUMNS // 2] = table[:, 0::2] + table[:, 1::2]
                 table[:, COLUMNS // 2 :] = 0
 

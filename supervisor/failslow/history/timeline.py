@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.analyze.sources import Reading
+from failslow.analyze.source import Reading
 from failslow.topology.split import Plan
 
 MAX_ROWS = 1 << 17

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -99,10 +100,8 @@ class Costs:
     def merged(self, merge: Callable[[np.ndarray], np.ndarray]) -> "Costs":
         """With fewer replicas, which `merge` makes of each array."""
         names = ("layer_ms", "end_ms", "hop_ms", "optimizer_ms")
-        layer_ms, end_ms, hop_ms, optimizer_ms = (merge(getattr(self, name)) for name in names)
-        return replace(
-            self, layer_ms=layer_ms, end_ms=end_ms, hop_ms=hop_ms, optimizer_ms=optimizer_ms
-        )
+        arrays: dict[str, Any] = {name: merge(getattr(self, name)) for name in names}
+        return replace(self, **arrays)
 
     def by_expert_group(self) -> "Costs":
         """Replicas that share experts meet in every layer, and so run as one, at the slowest."""

@@ -24,18 +24,14 @@ class AllowedActions:
     """The same for a live move. None where layers move only by a restart."""
 
     def permits(self, action: Action) -> bool:
-        match action:
-            case "rebalance":
-                return self.can_rebalance
-            case "repartition":
-                return self.can_repartition
-            case "reassign":
-                return self.can_reassign
-            case "replace":
-                return self.spare_ready
-            case "requeue":
-                return self.allow_requeue and not self.spare_ready
-        return action == "wait"
+        return {
+            "wait": True,
+            "rebalance": self.can_rebalance,
+            "repartition": self.can_repartition,
+            "reassign": self.can_reassign,
+            "replace": self.spare_ready,
+            "requeue": self.allow_requeue and not self.spare_ready,
+        }.get(action, False)
 
 
 @dataclass(frozen=True)

@@ -198,7 +198,7 @@ class Estimator:
             # The trainer has not said which layers they are, so all count alike.
             with_experts, expert = self._layers, expert + dense
         group = topology.shards * self.workload.rules.together
-        for track, work, layers in (
+        for levels, work, layers in (
             (self._dense_mlp, dense, self._layers - with_experts),
             (self._expert_mlp, expert, with_experts),
         ):
@@ -206,7 +206,7 @@ class Estimator:
             each = (work / np.where(layers > 0, layers, np.nan)).reshape(-1, group)
             slowest = np.fmax.reduce(each, axis=1)
             if (slowest > 0).any():
-                track.add(np.median(slowest[slowest > 0], keepdims=True))
+                levels.add(np.median(slowest[slowest > 0], keepdims=True))
 
 
 def _pooled(slots: Level) -> np.ndarray:

@@ -19,14 +19,16 @@ from failslow.plan.workload import Workload
 from failslow.protocol.actions import Action
 from failslow.topology.split import Plan, even_split
 
-__all__ = ["AllowedActions", "Decision", "Policy", "Workload"]
-
 MIN_SAMPLES = 3
 # Steps to skip after a search that found nothing, with a fault open and without.
 IDLE_STEPS, IDLE_STEPS_WHEN_HEALTHY = 2, 6
 MAX_LATE_STEPS = 20
 BARRED_AFTER_FAILURE, BARRED_AFTER_OUT_OF_MEMORY, BARRED_AFTER_NO_HELP = 100, 4, 300
 MIN_GAIN_FOR_OLD_PLACEMENT = 0.1
+
+
+def _shape(counts: Sequence[int]) -> tuple[int, int]:
+    return len(counts), sum(counts)
 
 
 class Policy:
@@ -166,13 +168,10 @@ class Policy:
         if plan == self._plan and self.healthy_plan is not None:
             return
         healthy_plan = plan if self.healthy_plan is None else self.healthy_plan
-        if (len(healthy_plan.layers), sum(healthy_plan.layers)) != (
-            len(plan.layers),
-            sum(plan.layers),
-        ):
+        if _shape(healthy_plan.layers) != _shape(plan.layers):
             healthy_plan = replace(healthy_plan, layers=plan.layers)
-        total, replicas = sum(plan.micro_batches), len(plan.micro_batches)
-        if (len(healthy_plan.micro_batches), sum(healthy_plan.micro_batches)) != (replicas, total):
+        replicas, total = _shape(plan.micro_batches)
+        if _shape(healthy_plan.micro_batches) != (replicas, total):
             # The global batch has changed, as in a ramp-up.
             moved = replicas and healthy_plan.micro_batches != self._plan.micro_batches
             counts = even_split(total, replicas) if moved else plan.micro_batches
@@ -209,11 +208,8 @@ class Policy:
         return self.healthy_plan or self._plan
 
     def _off_healthy_plan(self) -> bool:
-        healthy_plan, plan = self._healthy_plan(), self._plan
-        return (healthy_plan.layers, healthy_plan.micro_batches) != (
-            plan.layers,
-            plan.micro_batches,
-        )
+        healthy, plan = self._healthy_plan(), self._plan
+        return healthy.layers != plan.layers or healthy.micro_batches != plan.micro_batches
 
     def _review(self, trial: Trial, model: CostModel, allowed: AllowedActions) -> Decision | None:
         if self._plan != trial.decision.plan:

@@ -12,8 +12,6 @@ from failslow.probe.reader import NO_RECORDS, RingReader, join, select
 from failslow.probe.steps import MAX_HISTORY, InferredStep, StepFinder
 from failslow.probe.traffic import summarise
 
-__all__ = ["CallMonitor", "InferredStep", "Membership", "Position"]
-
 _FIRST_IDLE_OP = int(Op.GROUP)
 
 

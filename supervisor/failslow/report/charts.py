@@ -11,7 +11,7 @@ import numpy as np
 from failslow.history.goodput import FAILURES, undone_steps
 from failslow.history.run_history import RunHistory
 from failslow.history.timeline import merged, row_of
-from failslow.report.phrases import duration
+from failslow.report.formatting import duration
 
 HEAT_MAP_LEVELS = (1.15, 1.3, 1.6, 2.0)
 _POINTS = 900

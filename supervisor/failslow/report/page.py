@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import os
 import re
 from pathlib import Path
 from typing import Any
@@ -19,7 +18,8 @@ from failslow.history.recoveries import FAILURES
 from failslow.history.run_history import RunHistory, read_history
 from failslow.history.slowdowns import Slowdown
 from failslow.history.timeline import usual_ms
-from failslow.report import charts, phrases
+from failslow.report import charts, formatting, phrases
+from failslow.storage.files import write_atomically
 
 FILE_NAME = "report.html"
 MAX_BYTES = 4_500_000
@@ -46,16 +46,21 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "duration": phrases.duration,
+        "duration": formatting.duration,
         "clock": phrases.clock,
-        "counted": phrases.counted,
+        "counted": formatting.counted,
         "counts": phrases.counts,
         "number": "{:,}".format,
         "percent": "{:.1%}".format,
         "ranks": name_ranks,
         "clipped": clipped,
     }
-    environment.globals |= {"phrases": phrases, "charts": charts, "advise": advise}
+    environment.globals |= {
+        "phrases": phrases,
+        "formatting": formatting,
+        "charts": charts,
+        "advise": advise,
+    }
     return environment.get_template("report.html")
 
 
@@ -136,7 +141,7 @@ def write_report(path: str | Path, output: Path | None = None) -> Path:
         if output.exists() and not output.is_file():
             output.write_bytes(page)
         else:
-            _replace(output.resolve(), page)
+            write_atomically(output.resolve(), page, durable=False)
     except OSError as error:
         raise UserError(
             f"Cannot write {output}: {error.strerror}. Name another file with -o."
@@ -149,12 +154,3 @@ def _holds_the_run(output: Path, source: Path) -> bool:
         return False
     in_a_run = (output.resolve().parent / "run.json").is_file() and output.suffix != ".html"
     return in_a_run or (source.exists() and output.samefile(source))
-
-
-def _replace(path: Path, page: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}")
-    try:
-        partial.write_bytes(page)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -9,10 +9,7 @@ from datetime import UTC, datetime
 from failslow.detect.finding import name_ranks
 from failslow.history.slowdowns import Change, Slowdown
 from failslow.protocol.exit_codes import MEGATRON_EXIT_CODES
-from failslow.report.formatting import counted as counted
-from failslow.report.formatting import duration as duration
-from failslow.report.formatting import some as some
-from failslow.report.formatting import what_it_lost as what_it_lost
+from failslow.report.formatting import some
 from failslow.topology.layout import Topology
 from failslow.topology.placement import Location
 

@@ -159,7 +159,7 @@ class _Timestamps:
 
 
 def _times_ms(curve: Curve, timed: _Timestamps) -> np.ndarray | None:
-    """The values as step times, or None where the timestamps are the better witness."""
+    """The values as step times, or None where the timestamps are more reliable."""
     steps, _, values = curve.points.T
     meaning = curve.meaning
     if not meaning or meaning.to_ms is None:

@@ -2,13 +2,12 @@
 
 import math
 import re
-import struct
 from array import array
 from collections.abc import Iterator
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import google_crc32c
 import numpy as np
 
 from failslow.analyze.charts.curves import Curve, Curves, pick_curve
@@ -16,8 +15,6 @@ from failslow.analyze.charts.scalars import meaning_of
 from failslow.errors import UserError
 
 _DEPTH = 5
-_HEADER = struct.Struct("<8sI")
-_LONGEST_RECORD = 2**28
 _RANK_FOLDER = re.compile(r"(^|/)rank[-_]?\d+$")
 
 
@@ -75,51 +72,49 @@ def _is_another_rank(earlier: Curve, curve: Curve) -> bool:
 
 def _scalars(source: Curves, file: BinaryIO, file_name: str, names: set[str]) -> list[Curve]:
     """The scalars that mean something. `names` gathers those of all."""
-    try:
-        from google.protobuf.message import DecodeError
-        from tensorboard.compat.proto.event_pb2 import Event
-        from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
-    except ImportError:
-        raise UserError(
-            f"{source.name} holds TensorBoard's events. To read them: "
-            "pip install 'failslow[tensorboard]'"
-        ) from None
     points: dict[str, array[float]] = {}
-    try:
-        for record, checksum in _records(file, lru_cache(4096)(masked_crc32c)):
-            event = Event.FromString(record)
-            names.update(value.tag for value in event.summary.value if len(names) < 100)
-            values = [value for value in event.summary.value if meaning_of(value.tag)]
-            # TensorBoard's own reader checks every record, in Python, which takes far longer.
-            if values and masked_crc32c(record) != checksum:
-                source.skip(f"{file_name} has damaged events, which were skipped")
-                continue
-            for value in values:
-                if (scalar := _scalar(value)) is not None:
-                    row = event.step, event.wall_time, scalar
-                    points.setdefault(value.tag, array("d")).extend(row)
-    except EOFError:
-        source.note(f"{file_name} is cut off; what comes before the cut was read")
-    except (DecodeError, ValueError):
-        source.note(f"{file_name} is damaged; only what comes before the damage was read")
+    for event in _events(source, file, file_name):
+        for value in event.summary.value:
+            if len(names) < 100:
+                names.add(value.tag)
+            if meaning_of(value.tag) and (scalar := _scalar(value)) is not None:
+                row = event.step, event.wall_time, scalar
+                points.setdefault(value.tag, array("d")).extend(row)
     return [
         Curve(name, meaning_of(name), np.frombuffer(rows).reshape(-1, 3))
         for name, rows in points.items()
     ]
 
 
-def _records(file: BinaryIO, checksum_of: Any) -> Iterator[tuple[bytes, int]]:
-    while header := file.read(_HEADER.size):
-        if len(header) < _HEADER.size:
-            raise EOFError
-        size, checksum = _HEADER.unpack(header)
-        length = int.from_bytes(size, "little")
-        if checksum_of(size) != checksum or length > _LONGEST_RECORD:
-            raise ValueError(length)
-        body = file.read(length + 4)
-        if len(body) < length + 4:
-            raise EOFError
-        yield body[:length], int.from_bytes(body[length:], "little")
+def _events(source: Curves, file: BinaryIO, file_name: str) -> Iterator[Any]:
+    try:
+        from google.protobuf.message import DecodeError
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.compat.tensorflow_stub import errors, pywrap_tensorflow
+    except ImportError:
+        raise UserError(
+            f"{source.name} holds TensorBoard's events. To read them: "
+            "pip install 'failslow[tensorboard]'"
+        ) from None
+    # TensorBoard's own checksum is in Python, and would take most of the time.
+    pywrap_tensorflow.crc32c = google_crc32c.value
+    reader = pywrap_tensorflow.PyRecordReader_New(f"/dev/fd/{file.fileno()}")
+    while True:
+        try:
+            reader.GetNext()
+            yield Event.FromString(reader.record())
+        except errors.OutOfRangeError:
+            return
+        except (errors.DataLossError, DecodeError, MemoryError, OverflowError) as error:
+            if "truncated" in str(error):
+                return source.note(f"{file_name} is cut off; what comes before the cut was read")
+            if "event crc32" not in str(error):
+                return source.note(
+                    f"{file_name} is damaged; only what comes before the damage was read"
+                )
+            source.skip(f"{file_name} has damaged events, which were skipped")
+            # Or it would read the same event again.
+            reader._buffer = b""
 
 
 def _scalar(value: Any) -> float | None:

@@ -20,14 +20,8 @@ from failslow.errors import UserError
 
 # Megatron's lines are the least distinct, so it is asked last.
 FORMATS = (
-    NemoConsole,
-    NemoBar,
-    DLLogger,
-    DLLoggerConsole,
-    MsSwift,
-    Nanotron,
-    Torchtitan,
-    MegatronLog,
+    *(NemoConsole, NemoBar, DLLogger, DLLoggerConsole),
+    *(MsSwift, Nanotron, Torchtitan, MegatronLog),
 )
 _MIN_BACKWARD_LINES = 12
 # A trainer with two loggers tells each step in both formats, perhaps on several ranks.

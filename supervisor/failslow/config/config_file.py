@@ -12,7 +12,7 @@ from failslow.config.sources import FIELDS
 from failslow.errors import UserError
 
 
-class _Loader(yaml.SafeLoader):
+class _ConfigLoader(yaml.SafeLoader):
     """A plain load would drop a repeated key and turn 0022 into 18. Here scalars stay nodes."""
 
     def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
@@ -50,7 +50,7 @@ def read_config(path: Path) -> dict[str, Any]:
 def _load(path: Path) -> Any:
     try:
         with path.open("rb") as file:
-            return yaml.load(file, _Loader)
+            return yaml.load(file, _ConfigLoader)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}. Check --config.") from error
     except RecursionError as error:
@@ -97,7 +97,7 @@ def _mapping(path: Path, value: Any, line: int) -> dict[yaml.Node, Any]:
 def _as_typed(path: Path, key: yaml.Node, value: Any) -> str:
     if not isinstance(value, yaml.ScalarNode):
         kind, fix = "a list or a mapping", "Give it one value, in quotes"
-    elif value.tag not in _Loader.yaml_constructors and value.value not in ("=", "<<"):
+    elif value.tag not in _ConfigLoader.yaml_constructors and value.value not in ("=", "<<"):
         kind, fix = "a YAML tag", "Put its value in quotes"
     else:
         return value.value

@@ -13,7 +13,7 @@ class Reading(NamedTuple):
     loss: float | None = None
 
 
-class Source(ABC):
+class StepSource(ABC):
     """A run's steps. Each pass reads the input again, so a piped log allows only one."""
 
     def __init__(self, name: str) -> None:
@@ -27,9 +27,6 @@ class Source(ABC):
     @abstractmethod
     def readings(self) -> Iterator[Reading]:
         """Each step with its loss. Raises UserError where the input cannot be read."""
-
-    def steps(self) -> Iterator[Step]:
-        return (reading.step for reading in self.readings())
 
     def recorded_episodes(self) -> list[Episode]:
         """What the running job concluded, if the source holds that."""

@@ -180,7 +180,10 @@ def prepare_megatron_lm() -> None:
     for name in ("set_jit_fusion_options", "warmup_training_kernels"):
         if hasattr(training, name):
             setattr(training, name, returning(None))
-    if bridge := sys.modules.get("megatron.bridge.training.setup"):
-        vars(bridge)["set_jit_fusion_options"] = returning(None)
     if hasattr(initialize, "fused_kernels"):
         initialize.fused_kernels.load = returning(None)
+
+
+def prepare_bridge() -> None:
+    """Call once its `pretrain` has been imported."""
+    vars(sys.modules["megatron.bridge.training.setup"])["set_jit_fusion_options"] = returning(None)

@@ -37,7 +37,12 @@ def expect_megatron(await_rank: Callable[[], None] = lambda: None, in_forks: boo
 def _install_bridge(await_rank: Callable[[], None]) -> None:
     from megatron_patches.adapters.bridge.hooks import BridgeHooks
 
-    BridgeHooks(await_rank)
+    def on_cpu() -> None:
+        from megatron_patches.emulation.cpu import prepare_bridge
+
+        prepare_bridge()
+
+    BridgeHooks(await_rank, on_cpu)
 
 
 def _install_megatron_lm(await_rank: Callable[[], None]) -> None:

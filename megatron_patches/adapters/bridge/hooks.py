@@ -5,6 +5,8 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from megatron.core.datasets import utils as dataset_utils
+
 from failslow.errors import UserError
 from megatron_patches.adapters.bridge.arguments import ConfigView
 from megatron_patches.adapters.hooked.arguments import Arguments
@@ -44,8 +46,9 @@ def _module(name: str) -> ModuleType:
 class BridgeHooks(TrainerHooks):
     """Make one once `megatron.bridge.training.pretrain` has been imported."""
 
-    def __init__(self, await_rank: Callable[[], None]) -> None:
+    def __init__(self, await_rank: Callable[[], None], on_cpu: Callable[[], None]) -> None:
         super().__init__(await_rank)
+        self._on_cpu = on_cpu
         pretrain, self._obstacle = _module("training.pretrain"), ""
         self._arguments: Arguments | None = None
         try:
@@ -69,6 +72,8 @@ class BridgeHooks(TrainerHooks):
         if why := self._obstacle or _unfit(config):
             self._stand_down(why)
             return call.proceed()
+        if get_channel().assignment.job.device == "cpu":
+            self._on_cpu()
         arguments = Arguments(ConfigView(config), get_channel().assignment)
         arguments.before_validation({})
         try:
@@ -89,6 +94,8 @@ class BridgeHooks(TrainerHooks):
         return call.proceed()
 
     def _join_ranks(self, call: Call) -> Any:
+        # Where Megatron-LM's hooks have found the helpers built.
+        vars(_module("training.initialize"))["compile_helpers"] = dataset_utils.compile_helpers
         result = self._initialize(call)
         if arguments := self._arguments:
             state, callbacks = self._state, self._callbacks

@@ -3,7 +3,7 @@
 import pytest
 
 from failslow.config.job import resolve
-from failslow.control.membership import NodeMembership
+from failslow.control.nodes.membership import NodeMembership
 from failslow.protocol.reports import NodeStatus
 
 

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from failslow.cli.run import main
 from failslow.config.job import resolve
-from failslow.control.membership import NodeMembership
+from failslow.control.nodes.membership import NodeMembership
 from failslow.protocol.reports import NodeStatus
 from failslow.runlog import folder
 from tests.harness import clean_environment

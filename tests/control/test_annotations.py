@@ -6,7 +6,7 @@ import pytest
 
 from failslow.config.job import resolve
 from failslow.control.annotations import Annotator
-from failslow.control.membership import NodeMembership
+from failslow.control.nodes.membership import NodeMembership
 from failslow.control.state import ControllerState
 from failslow.measure.step import Episode
 from failslow.protocol import events

@@ -5,10 +5,10 @@ import pytest
 
 from failslow.config.job import resolve
 from failslow.config.settings import Settings
-from failslow.control.deadlines import UNSEEN_SECONDS, Deadlines
-from failslow.control.membership import NodeMembership
-from failslow.control.preparation import check, memory_shortage
-from failslow.control.recovery import after_divergence
+from failslow.control.changes.preparation import check, memory_shortage
+from failslow.control.nodes.deadlines import UNSEEN_SECONDS, Deadlines
+from failslow.control.nodes.membership import NodeMembership
+from failslow.control.recovery.decisions import after_divergence
 from failslow.control.state import ControllerState, Divergence
 from failslow.control.steps import StepJoiner
 from failslow.errors import Refusal

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from failslow.control import inheritance
-from failslow.control.inheritance import Inheritance
+from failslow.control.recovery import inheritance
+from failslow.control.recovery.inheritance import Inheritance
 from failslow.control.state_file import first_state
 from failslow.errors import UserError
 from failslow.protocol.snapshots import Holding, Origin, Part, SnapshotId
@@ -41,7 +41,7 @@ def test_a_lowered_tracker_outranks_all_that_came_before_and_nothing_since(seed)
     checkpoints, held = history(chance)
     newest, back = checkpoints[-1], chance.choice(checkpoints[:-1])
     found = Inheritance(tracked_step=newest.step, tracked_generation=newest.generation)
-    assert inheritance.judge(JOB, RUN, found, held, newest.step) == inheritance.Verdict()
+    assert inheritance.judge(JOB, RUN, found, held, newest.step) == inheritance.SnapshotVerdict()
 
     beyond = tuple(each for each in checkpoints if each > back)
     found = Inheritance(

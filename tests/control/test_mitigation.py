@@ -6,7 +6,7 @@ import pytest
 from structlog.testing import capture_logs
 
 from failslow.config.job import resolve
-from failslow.control.mitigation import Mitigation
+from failslow.control.changes.mitigation import Mitigation
 from failslow.control.state import ControllerState
 from failslow.control.transitions import JobState
 from failslow.measure.step import Clock

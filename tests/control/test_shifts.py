@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from failslow.control.preparation import check
+from failslow.control.changes.preparation import check
 from failslow.errors import Refusal
 from failslow.protocol.capabilities import Capabilities, TrainerInfo
 from failslow.protocol.requests import Request

@@ -2,7 +2,8 @@
 
 import pytest
 
-from failslow.control import checkpoint_folder, inheritance, recovery, resume, state_file
+from failslow.control import state_file
+from failslow.control.recovery import checkpoint_folder, decisions, inheritance, resume
 from failslow.control.state import ControllerState
 from failslow.protocol import events
 from tests.simulator.world import World
@@ -161,9 +162,9 @@ def test_it_finds_a_snapshot_that_is_overlooked_on_other_nodes(monkeypatch):
 
 def test_it_finds_another_model_that_is_taken_for_a_crash(monkeypatch):
     def gives_up(job, state, story, *_):
-        return recovery.Recovery(story, 143 if state.ending else 1)
+        return decisions.FollowUp(story, 143 if state.ending else 1)
 
-    monkeypatch.setattr(recovery, "after_failure", gives_up)
+    monkeypatch.setattr(decisions, "after_failure", gives_up)
     with pytest.raises(AssertionError, match="not refused"):
         stored_at(7, "change_model")
 
@@ -198,7 +199,7 @@ def test_it_finds_corrupt_weights_that_end_a_job_with_a_sound_checkpoint(monkeyp
     world = schedule()
     assert starts(world)[-1] == ("disk", 4) and world.exit_codes == [0]
     assert "snapshot" in dict(starts(world))
-    monkeypatch.setattr(recovery, "_checkpoint_to_replay", lambda *_: None)
+    monkeypatch.setattr(decisions, "_checkpoint_to_replay", lambda *_: None)
     with pytest.raises(AssertionError, match="step 4 was not tried"):
         schedule()
 

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from failslow.control import controller, resume, snapshot_watch
+from failslow.control import controller
+from failslow.control.recovery import good_state, resume
 from failslow.protocol import events
 from tests.simulator.world import STEPS, World
 
@@ -24,13 +25,13 @@ def test_no_schedule_breaks_a_rule():
 
 
 def test_it_finds_a_snapshot_that_is_overlooked_when_only_a_copy_is_left(monkeypatch):
-    newest = snapshot_watch.newest_complete
+    newest = good_state.newest_complete
 
     def without_copies(nodes, *rest):
         found = newest(nodes, *rest)
         return None if found and found.copies else found
 
-    monkeypatch.setattr(snapshot_watch, "newest_complete", without_copies)
+    monkeypatch.setattr(good_state, "newest_complete", without_copies)
     assert re.search("was given up|is older than", next(broken_rules()))
 
 

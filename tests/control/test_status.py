@@ -17,8 +17,8 @@ from failslow.bus import keys
 from failslow.cli.main import main
 from failslow.config.job import resolve
 from failslow.control.annotations import Annotator
-from failslow.control.membership import NodeMembership
-from failslow.control.mitigation import Mitigation
+from failslow.control.changes.mitigation import Mitigation
+from failslow.control.nodes.membership import NodeMembership
 from failslow.control.pace import Pace
 from failslow.control.reporter import Reporter
 from failslow.control.state import ControllerState

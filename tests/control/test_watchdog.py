@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 from failslow.config.job import resolve
-from failslow.control.membership import NodeMembership
+from failslow.control.nodes.membership import NodeMembership
+from failslow.control.nodes.watchdog import Watchdog
 from failslow.control.state import ControllerState
-from failslow.control.watchdog import Watchdog
 from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Launch, Order, Resume
 from failslow.protocol.reports import Diagnosis, NodeStatus, Workers

@@ -11,7 +11,7 @@ import pytest
 
 from failslow.config.job import resolve
 from failslow.node.snapshots import receiver, sender
-from failslow.node.snapshots.keeper import SnapshotKeeper
+from failslow.node.snapshots.copier import SnapshotCopier
 from failslow.node.snapshots.receiver import Receiver
 from failslow.node.snapshots.sender import CopyFailed, Sender, Throttle
 from failslow.node.snapshots.store import in_storing_order
@@ -136,7 +136,7 @@ def test_a_node_with_no_room_says_how_much_it_lacks(tmp_path, peer, monkeypatch)
 def test_a_copy_that_fails_is_tried_again_and_does_not_count_until_then(tmp_path, taker):
     flags = {"nnodes": 2, "node_rank": 0, "master_addr": "127.0.0.1", "tp": 1, "logdir": tmp_path}
     job, told = resolve(flags, {}, None, (), lambda _: 0), []
-    keeper = SnapshotKeeper(job, tmp_path, lambda: None, told.append)
+    copier = SnapshotCopier(job, tmp_path, lambda: None, told.append)
     written(snapshots.in_memory(tmp_path), 2)
     launch = Launch(
         generation=1,
@@ -149,10 +149,10 @@ def test_a_copy_that_fails_is_tried_again_and_does_not_count_until_then(tmp_path
         peers=(("", 0), ("127.0.0.1", taker.port)),
     )
     order = Order(intent="run", launch=launch, snapshot_key=KEY)
-    wait_until(lambda: keeper.look(order, 0) or told, "the warning")
-    assert keeper.copied is None and [each.event for each in told] == ["snapshot_not_copied"]
+    wait_until(lambda: copier.look(order, 0) or told, "the warning")
+    assert copier.copied is None and [each.event for each in told] == ["snapshot_not_copied"]
     taker.key = KEY
-    assert wait_until(lambda: keeper.look(order, 0) or keeper.copied) == (1, 2)
+    assert wait_until(lambda: copier.look(order, 0) or copier.copied) == (1, 2)
     assert steps_copied(tmp_path) == [2]
 
 

@@ -4,8 +4,8 @@ import itertools
 import random
 from pathlib import Path
 
-from failslow.control.checkpoint_folder import CheckpointFolder
 from failslow.control.controller import Controller
+from failslow.control.recovery.checkpoint_folder import CheckpointFolder
 from failslow.topology.split import Plan, even_split
 from tests.simulator.disk import Disk, DiskThread
 from tests.simulator.faults import FAULTS, UNSHARED_FAULTS, Faults

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from failslow.control.resume import NothingToResume, choose
+from failslow.control.recovery.resume import NothingToResume, choose
 from failslow.protocol.capabilities import Capabilities
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest, checksum

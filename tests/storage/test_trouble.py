@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from failslow.control.resume import choose
+from failslow.control.recovery.resume import choose
 from failslow.protocol.capabilities import Capabilities
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, Manifest

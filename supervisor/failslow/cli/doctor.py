@@ -6,7 +6,7 @@ import sys
 
 import click
 
-from failslow.node.checkup import run_checks
+from failslow.node.setup_checks import run_checks
 from failslow.probe.library import probe_path
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from failslow.config.job import Job
 from failslow.control.commands import accepted_commands
-from failslow.control.membership import NodeMembership
+from failslow.control.nodes.membership import NodeMembership
 from failslow.control.state import ControllerState
 from failslow.detect.advice import suggest_commands
 from failslow.measure.step import Episode

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from failslow.config.job import Job
-from failslow.control.membership import NodeMembership
+from failslow.control.nodes.membership import NodeMembership
 from failslow.control.state import ControllerState
 from failslow.measure.step import Step
 from failslow.protocol import events

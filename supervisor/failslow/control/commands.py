@@ -4,8 +4,8 @@ import contextlib
 from collections.abc import Iterator
 
 from failslow.config.job import Job
-from failslow.control import preparation
-from failslow.control.membership import NodeMembership
+from failslow.control.changes import preparation
+from failslow.control.nodes.membership import NodeMembership
 from failslow.control.state import ControllerState
 from failslow.errors import Refusal
 from failslow.protocol.capabilities import TrainerInfo

@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 from failslow.config.job import Job
-from failslow.control.checkpoint_folder import CheckpointFolder
+from failslow.control.changes.mitigation import Mitigation
+from failslow.control.changes.reconfiguration import Reconfigurer
+from failslow.control.changes.request_queue import RequestQueue
 from failslow.control.lifecycle import Lifecycle
-from failslow.control.losses import LossWatch
-from failslow.control.membership import NodeMembership
-from failslow.control.mitigation import Mitigation
+from failslow.control.nodes.membership import NodeMembership
+from failslow.control.nodes.watchdog import Watchdog
 from failslow.control.on_success import SuccessCommand, record_the_end
 from failslow.control.pace import Pace
-from failslow.control.reconfiguration import Reconfigurer
-from failslow.control.request_queue import RequestQueue
+from failslow.control.recovery.checkpoint_folder import CheckpointFolder
+from failslow.control.recovery.losses import LossWatch
 from failslow.control.state import ControllerState
 from failslow.control.steps import StepJoiner
 from failslow.control.transitions import JobState
-from failslow.control.watchdog import Watchdog
 from failslow.measure.copy_rate import CopyRate
 from failslow.measure.step import Communicator, FinishedStep, Step
 from failslow.plan.policy import AllowedActions
@@ -31,7 +31,7 @@ from failslow.topology.split import Plan
 _RESTART_SHARE, _MOVE_SHARE = 0.3, 0.03
 
 
-class Listener(Protocol):
+class ControllerListener(Protocol):
     def answer(self, request: Request, refusal: str | None) -> None:
         """Called once for each request."""
 
@@ -46,7 +46,7 @@ class Controller:
         host_agent: str,
         event_log: EventLog,
         folder: CheckpointFolder,
-        listener: Listener,
+        listener: ControllerListener,
         now: float,
     ) -> None:
         self._job, self.state, self._listener = job, state, listener

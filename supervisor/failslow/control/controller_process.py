@@ -16,10 +16,10 @@ from failslow.bus.operator_keys import OperatorKeys
 from failslow.bus.password import PASSWORD_VARIABLE
 from failslow.console import Console
 from failslow.control.annotations import Annotator
-from failslow.control.checkpoint_folder import CheckpointFolder
 from failslow.control.controller import Controller
+from failslow.control.recovery.checkpoint_folder import CheckpointFolder
 from failslow.control.reporter import Reporter
-from failslow.control.state_file import ControllerStart, StateKeeper
+from failslow.control.state_file import ControllerStart, StateFile
 from failslow.control.transitions import JobState
 from failslow.measure.step import Step
 from failslow.protocol import events
@@ -45,8 +45,8 @@ class ControllerProcess:
     def __init__(self, start: ControllerStart, client: redis.Redis, console: Console) -> None:
         self._job = job = start.job
         self._now = time.monotonic()
-        self._keeper = StateKeeper(start)
-        self._state = state = self._keeper.state
+        self._state_file = StateFile(start)
+        self._state = state = self._state_file.state
         self._event_log = event_log = EventLog(start.log_folder)
         self._history = RankHistory(start.log_folder)
         self._history_write: Future[None] | None = None
@@ -129,7 +129,7 @@ class ControllerProcess:
         finally:
             # What has been taken out of Redis must not be lost with it.
             self._controller.turn(now, reports, requests)
-            self._keeper.save()
+            self._state_file.save()
         self._event_log.watch_disk()
         self._publish()
         if state.job_state == JobState.RUNNING:

@@ -8,17 +8,19 @@ from dataclasses import replace
 from typing import Protocol
 
 from failslow.config.job import Job
-from failslow.control import inheritance, outcome, transitions
+from failslow.control import transitions
 from failslow.control.announcements import Announcer, what_a_stop_does
-from failslow.control.checkpoint_folder import CheckpointFolder
-from failslow.control.launcher import CannotLaunch, Launcher
-from failslow.control.membership import NodeMembership
-from failslow.control.reconfiguration import Reconfigurer
-from failslow.control.recoverer import Recoverer, RecoveryListener
-from failslow.control.snapshot_watch import SnapshotWatch
+from failslow.control.changes.reconfiguration import Reconfigurer
+from failslow.control.nodes import outcome
+from failslow.control.nodes.membership import NodeMembership
+from failslow.control.nodes.watchdog import Watchdog
+from failslow.control.recovery import inheritance
+from failslow.control.recovery.checkpoint_folder import CheckpointFolder
+from failslow.control.recovery.good_state import SnapshotWatch
+from failslow.control.recovery.launcher import CannotLaunch, Launcher
+from failslow.control.recovery.recoverer import Recoverer, RecoveryListener
 from failslow.control.state import ControllerState, Ending
 from failslow.control.transitions import JobState
-from failslow.control.watchdog import Watchdog
 from failslow.measure.step import Communicator, Step
 from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo

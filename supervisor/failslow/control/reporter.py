@@ -10,8 +10,8 @@ from failslow.bus.bus import workers_json
 from failslow.config.job import Job
 from failslow.console import Console
 from failslow.control.annotations import Annotator
-from failslow.control.membership import NodeMembership
-from failslow.control.mitigation import Mitigation
+from failslow.control.changes.mitigation import Mitigation
+from failslow.control.nodes.membership import NodeMembership
 from failslow.control.pace import Pace
 from failslow.control.state import ControllerState
 from failslow.control.transitions import JobState

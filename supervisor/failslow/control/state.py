@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, ValidationError
 
-from failslow.control.inheritance import Inheritance
+from failslow.control.recovery.inheritance import Inheritance
 from failslow.control.transitions import JobState, Progress
 from failslow.protocol.capabilities import Capabilities, TrainerInfo
 from failslow.protocol.orders import Directives, Drill, Order, Resume, Stop

@@ -9,8 +9,8 @@ from pydantic import BaseModel
 
 from failslow.config.job import Job
 from failslow.config.script import argument
-from failslow.control import resume as resuming
-from failslow.control.inheritance import Inheritance
+from failslow.control.recovery import resume as resuming
+from failslow.control.recovery.inheritance import Inheritance
 from failslow.control.state import ControllerState, RunState
 from failslow.errors import UserError
 from failslow.protocol.capabilities import TrainerInfo, expected_trainer
@@ -143,7 +143,7 @@ def _look_back(job: Job, store: CheckpointStore, earlier: RunState | None) -> In
     )
 
 
-class StateKeeper:
+class StateFile:
     """Takes up the state that node 0 or a crashed controller left, and saves it as it changes."""
 
     def __init__(self, start: ControllerStart) -> None:

@@ -17,7 +17,7 @@ from failslow.node.loop import Loop
 from failslow.node.network import PortReserve
 from failslow.node.services import Services
 from failslow.node.sharing import SharingCheck
-from failslow.node.snapshots.keeper import SnapshotKeeper
+from failslow.node.snapshots.copier import SnapshotCopier
 from failslow.node.snapshots.store import SnapshotStore
 from failslow.node.telemetry.sensors import Sensors, visible_gpus
 from failslow.node.uplink import Uplink
@@ -70,7 +70,7 @@ class Agent:
         self._job, self._id, self._memory_folder = job, agent_id, memory_folder
         self._loop, self._uplink, self._console, self._services = loop, uplink, console, services
         self._sharing = SharingCheck(CheckpointStore(job.ckpt_dir), loop.wake)
-        self._snapshots = SnapshotKeeper(job, memory_folder, loop.wake, uplink.send)
+        self._snapshots = SnapshotCopier(job, memory_folder, loop.wake, uplink.send)
         self._store = SnapshotStore(job.ckpt_dir, snapshots.in_memory(memory_folder), loop.wake)
         ports = job.settings.master_port
         self._ports = PortReserve(port_range(ports) if ports else None)

@@ -21,7 +21,7 @@ from failslow.console import Console
 from failslow.control.state import RunState
 from failslow.control.state_file import ControllerStart, begin_state
 from failslow.errors import UserError
-from failslow.node import checkup, guardian, memory_folder
+from failslow.node import guardian, memory_folder, setup_checks
 from failslow.node.agent import Agent
 from failslow.node.loop import Loop
 from failslow.node.network import claim, has_ipv6, is_free
@@ -87,8 +87,12 @@ def supervise(job: Job) -> NoReturn:
 
 
 def _check_node(job: Job) -> None:
-    if job.device == "cuda" and expected_capabilities(job).hooked and checkup.torch_lacks_cuda():
-        raise UserError(checkup.CPU_TORCH)
+    if (
+        job.device == "cuda"
+        and expected_capabilities(job).hooked
+        and setup_checks.torch_lacks_cuda()
+    ):
+        raise UserError(setup_checks.CPU_TORCH)
     require_writable(job.logdir, "--logdir")
     if identity := job.model_identity():
         CheckpointStore(job.ckpt_dir).check_model(identity)

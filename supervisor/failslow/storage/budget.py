@@ -47,13 +47,13 @@ QUICK_COPIES = Allotment(2, 2)
 ONE_MOVE = Allotment(1, 0)
 
 
-class Verdict(NamedTuple):
+class Budget(NamedTuple):
     allotment: Allotment
     shortage: str = ""
     """Why it is not the best."""
 
 
-def allot(nodes: Sequence[NodeMemory]) -> Verdict:
+def allot(nodes: Sequence[NodeMemory]) -> Budget:
     """The same for all nodes. What protects least is given up first."""
     ladder = [FULL, ONE_COPY, LOCAL]
     if len(nodes) == 1:
@@ -63,9 +63,9 @@ def allot(nodes: Sequence[NodeMemory]) -> Verdict:
     why = ""
     for allotment in ladder:
         if not (lacking := shortage(nodes, allotment)):
-            return Verdict(allotment, why)
+            return Budget(allotment, why)
         why = lacking
-    return Verdict(NONE, why)
+    return Budget(NONE, why)
 
 
 def needed(nodes: Sequence[NodeMemory], node: int, allotment: Allotment) -> int:

@@ -26,7 +26,7 @@ _RETRY_SECONDS = 60
 
 
 @dataclass(eq=False)
-class _Standby:
+class _Process:
     line: socket.socket
     output: OutputPipe
     slot: dict[str, str]
@@ -45,7 +45,7 @@ class StandbyPool:
     ) -> None:
         self._job, self._loop, self._env, self._sink = job, loop, env, sink
         self._forks = job.settings.start_method == "auto"
-        self._standbys: list[_Standby] = []
+        self._standbys: list[_Process] = []
         self._needs_slot = False
         self._last_slots: deque[dict[str, str]] = deque(maxlen=job.nproc_per_node)
         self._failed_at = 0.0
@@ -81,7 +81,7 @@ class StandbyPool:
             ours.settimeout(_FORK_SECONDS)
             taken = [each.slot for each in self._standbys]
             slot = next((s for s in self._last_slots if self._needs_slot and s not in taken), {})
-            standby = _Standby(ours, OutputPipe(self._loop, "standby", self._sink), slot)
+            standby = _Process(ours, OutputPipe(self._loop, "standby", self._sink), slot)
             standby.pid = self._loop.spawn(
                 standby_command(self._job, theirs.fileno()),
                 functools.partial(self._died, standby),
@@ -118,7 +118,7 @@ class StandbyPool:
         self._loop.services.discard(standby.pid)
         return standby.pid
 
-    def _imported(self, standby: _Standby) -> None:
+    def _imported(self, standby: _Process) -> None:
         self._loop.unwatch(standby.line)
         message = standby.line.recv(1024)
         if not message:
@@ -131,14 +131,14 @@ class StandbyPool:
             log.info("The imports initialise CUDA, so each rank gets its own standby process")
             self._forks = False
 
-    def _died(self, standby: _Standby, code: int) -> None:
+    def _died(self, standby: _Process, code: int) -> None:
         if standby in self._standbys:
             # One that was killed, say by a scheduler's signal, is simply started again.
             if not standby.ready and -code not in (signal.SIGKILL, signal.SIGTERM, signal.SIGUSR1):
                 self.failure, self._failed_at = (code, standby.output.tail()), time.monotonic()
             self._drop(standby)
 
-    def _drop(self, standby: _Standby) -> None:
+    def _drop(self, standby: _Process) -> None:
         if not standby.ready and standby.line.fileno() >= 0:
             self._loop.unwatch(standby.line)
         standby.line.close()

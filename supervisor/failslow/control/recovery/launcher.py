@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from failslow.config.job import Job
-from failslow.control import resume as resuming
-from failslow.control.checkpoint_folder import CheckpointFolder, StartingPoint
-from failslow.control.reconfiguration import Reconfigurer
+from failslow.control.changes.reconfiguration import Reconfigurer
+from failslow.control.recovery import resume as resuming
+from failslow.control.recovery.checkpoint_folder import CheckpointFolder, StartingPoint
 from failslow.control.state import ControllerState
 from failslow.protocol.orders import Launch, Resume, Stop
 from failslow.protocol.reports import NodeStatus

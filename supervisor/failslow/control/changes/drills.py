@@ -9,7 +9,7 @@ from failslow.protocol.requests import Request
 from failslow.runlog.event_log import EventLog
 
 
-class Drills:
+class DrillSchedule:
     def __init__(self, job: Job, state: ControllerState, event_log: EventLog) -> None:
         self._job, self._state, self._event_log = job, state, event_log
 

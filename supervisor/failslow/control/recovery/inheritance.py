@@ -38,7 +38,7 @@ class Inheritance(BaseModel):
 
 
 @dataclass(frozen=True)
-class Verdict:
+class SnapshotVerdict:
     passed_over: tuple[SnapshotId, ...] = ()
     reason: str = ""
     """The operator's choice that outranks them, if it is one."""
@@ -47,7 +47,7 @@ class Verdict:
 
 def judge(
     job: Job, run: str, found: Inheritance, held: Sequence[Holding], saved_step: int
-) -> Verdict:
+) -> SnapshotVerdict:
     """`held` is what the nodes report. `saved_step` is that of the checkpoint to start from."""
     held = [*found.stored, *held]
     held.sort(key=lambda each: each.snapshot, reverse=True)
@@ -55,13 +55,15 @@ def judge(
     for index, each in enumerate(held):
         if why := _operators_choice(found, run, each, held):
             # The older ones lead up to it. Newer ones were taken after the choice was obeyed.
-            return Verdict(tuple(unusable.union(older.snapshot for older in held[index:])), why)
+            return SnapshotVerdict(
+                tuple(unusable.union(older.snapshot for older in held[index:])), why
+            )
         if different := _differences(job, run, each):
             if each.snapshot.step > saved_step:
                 why = "; ".join(different)
-                return Verdict(refusal=unfit(job.ckpt_dir, each.snapshot.step, why))
+                return SnapshotVerdict(refusal=unfit(job.ckpt_dir, each.snapshot.step, why))
             unusable.add(each.snapshot)
-    return Verdict(tuple(unusable))
+    return SnapshotVerdict(tuple(unusable))
 
 
 def continues(job: Job, run: RunIdentity, found: Inheritance, node: NodeStatus) -> bool:

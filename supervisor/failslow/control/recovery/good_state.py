@@ -4,9 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
 from failslow.config.job import Job
-from failslow.control import inheritance
-from failslow.control.membership import NodeMembership
-from failslow.control.recovery import Recovery
+from failslow.control.nodes.membership import NodeMembership
+from failslow.control.recovery import inheritance
+from failslow.control.recovery.decisions import FollowUp
 from failslow.control.state import MAX_FAILED_STARTS, ControllerState
 from failslow.protocol import events
 from failslow.protocol.orders import Resume
@@ -91,7 +91,7 @@ class SnapshotWatch:
         self.look(now)
         return verdict.refusal
 
-    def judge(self, decided: Recovery) -> None:
+    def judge(self, decided: FollowUp) -> None:
         """Of the snapshot that the last generation started from."""
         state, launch = self._state, self._state.order.launch
         if decided.replays_from is not None:

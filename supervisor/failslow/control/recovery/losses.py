@@ -3,8 +3,8 @@
 import math
 
 from failslow.config.job import Job
-from failslow.control.membership import NodeMembership
-from failslow.control.recovery import divergence_advice
+from failslow.control.nodes.membership import NodeMembership
+from failslow.control.recovery.decisions import divergence_advice
 from failslow.control.state import ControllerState, Divergence
 from failslow.detect.finding import name_ranks
 from failslow.detect.loss import SpikeWatch

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 
 from failslow.config.job import Job
+from failslow.control.changes.timing_windows import TimingWindows
 from failslow.control.state import ControllerState
-from failslow.control.timing_windows import TimingWindows
 from failslow.control.transitions import JobState
 from failslow.detect.advice import advise, describe
 from failslow.detect.detector import Detector

@@ -14,7 +14,7 @@ _READ_ERROR = re.compile(r"Input/output error|Stale file handle|Transport endpoi
 
 
 @dataclass(frozen=True)
-class Recovery:
+class FollowUp:
     """Unless it ends the job, another generation starts."""
 
     reason: str
@@ -43,7 +43,7 @@ class Recovery:
     back_off_seconds: float = 0
 
 
-def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> Recovery:
+def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> FollowUp:
     launch, ending = state.order.launch, state.ending
     assert launch
     saved = f" at step {state.step}"
@@ -58,33 +58,33 @@ def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> Recovery:
             return replace(_count(job, state, problem), refusal=problem)
         # Orchestrators start a job again after 128 + N, which an operator's stop must not do.
         code = 1 if resumes or not ending.signal else 128 + ending.signal
-        return Recovery(f"{ending.reason}. {problem}", code)
+        return FollowUp(f"{ending.reason}. {problem}", code)
     if stopped.finished and state.divergence and not state.divergence.rolled_back:
-        return Recovery(divergence_advice(job, state, state.divergence), 1)
+        return FollowUp(divergence_advice(job, state, state.divergence), 1)
     if stopped.finished and job.settings.on_success:
-        return Recovery("", runs_on_success=True)
+        return FollowUp("", runs_on_success=True)
     if (
         stopped.finished
         and not state.furthest_step
         and state.capabilities.checkpoints == "failslow"
     ):
-        return Recovery(f"Training had already finished{saved}. Raise --iter to go on", 0)
+        return FollowUp(f"Training had already finished{saved}. Raise --iter to go on", 0)
     if stopped.finished:
-        return Recovery(f"Training finished{saved}", 0)
+        return FollowUp(f"Training finished{saved}", 0)
     if ending and stopped.state != "memory":
-        return Recovery(ending.reason + saved, ending.code)
+        return FollowUp(ending.reason + saved, ending.code)
     if stopped.own_reason:
-        return Recovery(stopped.own_reason + saved, 0)
+        return FollowUp(stopped.own_reason + saved, 0)
     if state.active:
-        return Recovery(state.active.reason, swaps_drained_nodes=True)
+        return FollowUp(state.active.reason, swaps_drained_nodes=True)
     if ending or resumes or state.snapshot:
-        return Recovery(ending.reason if ending else "a worker was signalled, and saved")
+        return FollowUp(ending.reason if ending else "a worker was signalled, and saved")
     return _count(job, state, "a worker was signalled, and the script does not resume")
 
 
 def after_failure(
     job: Job, state: ControllerState, story: str, failure: Failure | None, loaded: bool = False
-) -> Recovery:
+) -> FollowUp:
     """`loaded`: no node was lost, and the workers had all loaded their state."""
     launch = state.order.launch
     assert launch
@@ -95,21 +95,21 @@ def after_failure(
     if cause == "state" and launch.resume.snapshot and not state.stepped:
         if _on_trial(state) and in_memory:
             return _refusal(story, cause)
-        return Recovery(story, snapshot_damaged=True)
+        return FollowUp(story, snapshot_damaged=True)
     if cause == "input" and not _on_trial(state) and not in_memory:
-        return Recovery(story, 1 if state.furthest_step else 2)
+        return FollowUp(story, 1 if state.furthest_step else 2)
     if loading and cause in ("state", "storage") and not launch.shared_checkpoints:
-        return Recovery(f"{story}. All nodes need the same checkpoint folder", 1)
+        return FollowUp(f"{story}. All nodes need the same checkpoint folder", 1)
     if failure and loading and (cause == "storage" or _mentions_read_error(failure)):
-        return Recovery(story, checkpoint_unreadable=True)
+        return FollowUp(story, checkpoint_unreadable=True)
     if cause == "state" and launch.resume.source == "disk":
-        return Recovery(story, checkpoint_damaged=True)
+        return FollowUp(story, checkpoint_damaged=True)
     if _on_trial(state):
         return _refusal(story, cause)
     if cause == "memory" and state.active and state.active.action == "rebalance":
-        return Recovery(story, refusal=f"The old micro-batches stay: {story}", out_of_memory=True)
+        return FollowUp(story, refusal=f"The old micro-batches stay: {story}", out_of_memory=True)
     if cause == "memory" and state.fallbacks and not in_memory:
-        return Recovery(story, reverts_plan=True)
+        return FollowUp(story, reverts_plan=True)
     return replace(
         _count(job, state, story),
         snapshot_suspect=loaded and launch.resume.source == "snapshot" and not state.stepped,
@@ -117,35 +117,35 @@ def after_failure(
     )
 
 
-def after_failed_move(story: str, failure: Failure | None) -> Recovery:
+def after_failed_move(story: str, failure: Failure | None) -> FollowUp:
     """The workers died in a live move, and left the state from before it in memory."""
     return _refusal(story, failure.cause if failure else None)
 
 
-def _refusal(story: str, cause: str | None) -> Recovery:
+def _refusal(story: str, cause: str | None) -> FollowUp:
     refusal = f"No step could be made with the new plan, so the old plan stays: {story}"
-    return Recovery(refusal, refusal=refusal, out_of_memory=cause == "memory")
+    return FollowUp(refusal, refusal=refusal, out_of_memory=cause == "memory")
 
 
-def after_divergence(job: Job, state: ControllerState, found: Divergence) -> Recovery:
+def after_divergence(job: Job, state: ControllerState, found: Divergence) -> FollowUp:
     story = f"at step {found.step}, {found.reason}"
     allowed = _restarts_allowed(job, state)
     refusal = f"The old plan stays: {story}" if _on_trial(state) or state.moving else ""
     from_snapshot = state.order.launch and state.order.launch.resume.source == "snapshot"
     # Its weights may have been spoilt before it was taken, and an older state may be sound.
     if from_snapshot and not (state.stepped or state.failed_starts):
-        return Recovery(story, snapshot_suspect=True, snapshot_fails=True)
+        return FollowUp(story, snapshot_suspect=True, snapshot_fails=True)
     # GPUs do not repeat a run exactly, so a real divergence may come a little later each time.
     if allowed and state.rollbacks.count(state.secured_step) >= allowed:
         found = found.model_copy(update={"rolled_back": True})
     if found.rolled_back and allowed and (older := _checkpoint_to_replay(job, state, found)):
         reason = f"{story} again, so the job goes back to the checkpoint of step {older}"
-        return Recovery(reason, replays_from=older, refusal=refusal)
+        return FollowUp(reason, replays_from=older, refusal=refusal)
     if found.rolled_back or not allowed:
-        return _give_up(state, Recovery(divergence_advice(job, state, found), 1, diverged=True))
+        return _give_up(state, FollowUp(divergence_advice(job, state, found), 1, diverged=True))
     if ended := _ended_unsaved(state, story):
         return ended
-    return Recovery(f"{story}, so the job goes back to its last good state", refusal=refusal)
+    return FollowUp(f"{story}, so the job goes back to its last good state", refusal=refusal)
 
 
 def _checkpoint_to_replay(job: Job, state: ControllerState, found: Divergence) -> int | None:
@@ -181,19 +181,19 @@ def divergence_advice(job: Job, state: ControllerState, found: Divergence) -> st
     return f"{opening} {advice[state.capabilities.checkpoints]}"
 
 
-def _give_up(state: ControllerState, end: Recovery) -> Recovery:
+def _give_up(state: ControllerState, end: FollowUp) -> FollowUp:
     unsaved = state.secured_step > state.saved_step and state.capabilities.can("save")
     return replace(end, saves_first=unsaved and not (state.ending or state.tried_final_save))
 
 
-def _ended_unsaved(state: ControllerState, story: str) -> Recovery | None:
+def _ended_unsaved(state: ControllerState, story: str) -> FollowUp | None:
     if not state.ending or state.resume.source == "memory":
         return None
     # Its snapshot is stored first. If that fails, the job goes on.
     if state.can_refuse_ending and state.last_good_step > state.saved_step:
         return None
     code = state.ending.code if state.ending.signal else 1
-    return Recovery(f"{state.ending.reason}, but nothing was saved: {story}", code)
+    return FollowUp(f"{state.ending.reason}, but nothing was saved: {story}", code)
 
 
 def _on_trial(state: ControllerState) -> bool:
@@ -211,15 +211,15 @@ def _restarts_allowed(job: Job, state: ControllerState) -> int:
     return DEFAULT_MAX_RESTARTS if state.capabilities.resumes or state.snapshot else 0
 
 
-def _count(job: Job, state: ControllerState, story: str) -> Recovery:
+def _count(job: Job, state: ControllerState, story: str) -> FollowUp:
     allowed = _restarts_allowed(job, state)
     if state.failures_in_a_row >= allowed:
         first = state.first_failure or story
         reason = f"Gave up after {allowed} restart(s). The first failure: {first}"
-        return _give_up(state, Recovery(reason, 1))
+        return _give_up(state, FollowUp(reason, 1))
     wait = (
         min(_LONGEST_BACK_OFF_SECONDS, 2 ** (state.failures_in_a_row - 1))
         if state.failures_in_a_row
         else 0
     )
-    return Recovery(story, counts_as_failure=True, back_off_seconds=wait)
+    return FollowUp(story, counts_as_failure=True, back_off_seconds=wait)

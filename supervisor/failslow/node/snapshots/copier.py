@@ -22,7 +22,7 @@ _FAILURES_BEFORE_A_WARNING = 3
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.5, 30
 
 
-class SnapshotKeeper:
+class SnapshotCopier:
     def __init__(
         self,
         job: Job,

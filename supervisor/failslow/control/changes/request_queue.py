@@ -1,11 +1,11 @@
 """Take requests one at a time, and see that each is answered once."""
 
 from failslow.config.job import Job
-from failslow.control import preparation
-from failslow.control.drills import Drills
+from failslow.control.changes import preparation
+from failslow.control.changes.drills import DrillSchedule
+from failslow.control.changes.reconfiguration import Reconfigurer
 from failslow.control.lifecycle import Lifecycle
-from failslow.control.membership import NodeMembership
-from failslow.control.reconfiguration import Reconfigurer
+from failslow.control.nodes.membership import NodeMembership
 from failslow.control.state import ControllerState, Ending
 from failslow.control.transitions import JobState
 from failslow.errors import Refusal
@@ -33,7 +33,7 @@ class RequestQueue:
     ) -> None:
         self._job, self._state, self._membership = job, state, membership
         self._lifecycle, self._reconfigurer, self._event_log = lifecycle, reconfigurer, event_log
-        self.drills = Drills(job, state, event_log)
+        self.drills = DrillSchedule(job, state, event_log)
 
     def submit(self, request: Request, now: float) -> None:
         state = self._state

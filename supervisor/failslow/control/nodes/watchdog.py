@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from failslow.config.job import Job
-from failslow.control.deadlines import Deadlines
-from failslow.control.membership import NodeMembership
-from failslow.control.outcome import awaited_ranks, first_exit
+from failslow.control.changes.timing_windows import STEPS_TIMED_AFTER_A_HANG
+from failslow.control.nodes.deadlines import Deadlines
+from failslow.control.nodes.membership import NodeMembership
+from failslow.control.nodes.outcome import awaited_ranks, first_exit
 from failslow.control.state import ControllerState
-from failslow.control.timing_windows import STEPS_TIMED_AFTER_A_HANG
 from failslow.measure.step import Communicator
 from failslow.probe.monitor import Position
 from failslow.probe.stall import late_ranks

@@ -3,12 +3,13 @@
 from typing import Protocol
 
 from failslow.config.job import Job
-from failslow.control import outcome, recovery
 from failslow.control.announcements import Announcer
-from failslow.control.checkpoint_folder import CheckpointFolder
-from failslow.control.membership import NodeMembership
-from failslow.control.reconfiguration import Reconfigurer
-from failslow.control.recovery import Recovery
+from failslow.control.changes.reconfiguration import Reconfigurer
+from failslow.control.nodes import outcome
+from failslow.control.nodes.membership import NodeMembership
+from failslow.control.recovery import decisions
+from failslow.control.recovery.checkpoint_folder import CheckpointFolder
+from failslow.control.recovery.decisions import FollowUp
 from failslow.control.state import ControllerState, Divergence, Ending
 from failslow.protocol import events
 from failslow.protocol.orders import Resume
@@ -43,7 +44,7 @@ class Recoverer:
 
     def decide(
         self, workers: list[Workers | None], absent: list[int]
-    ) -> tuple[Recovery, Failure | None]:
+    ) -> tuple[FollowUp, Failure | None]:
         """Call once the generation's workers are gone."""
         state, name_failure = self._state, self._announcer.name_failure
         stopped = outcome.orderly_stop(workers, state)
@@ -55,15 +56,15 @@ class Recoverer:
         if found := outcome.divergence(workers, state.topology):
             return self._after_divergence(found), None
         if died_moving and not (absent or state.ending):
-            return recovery.after_failed_move(*name_failure(workers, absent)), None
+            return decisions.after_failed_move(*name_failure(workers, absent)), None
         if stopped:
             if any(each and each.failures for each in workers):
                 name_failure(workers, absent)
             self._note_stop(stopped)
-            return recovery.after_stop(self._job, state, stopped), None
+            return decisions.after_stop(self._job, state, stopped), None
         story, failure = name_failure(outcome.blame_early_exit(workers), absent)
         loaded = all(each and each.trainer_info for each in workers) and not absent
-        return recovery.after_failure(self._job, state, story, failure, loaded), failure
+        return decisions.after_failure(self._job, state, story, failure, loaded), failure
 
     def save_before_exit(self, code: int, reason: str) -> None:
         """Workers are started once more, only to save."""
@@ -72,7 +73,7 @@ class Recoverer:
         state.reason, state.tried_final_save = "the state in memory has yet to be saved", True
         state.ending = Ending(code=code, reason=f"{reason}. It ended")
 
-    def prepare_restart(self, decided: Recovery, failure: Failure | None, now: float) -> None:
+    def prepare_restart(self, decided: FollowUp, failure: Failure | None, now: float) -> None:
         state, launch = self._state, self._state.order.launch
         assert launch
         state.reason, state.not_before = decided.reason, now + decided.back_off_seconds
@@ -110,11 +111,11 @@ class Recoverer:
         if stopped.state == "disk" and not launch.shared_checkpoints:
             state.saved_in_parts = state.step
 
-    def _after_divergence(self, found: Divergence) -> Recovery:
+    def _after_divergence(self, found: Divergence) -> FollowUp:
         state, good = self._state, self._state.secured_step
         # An earlier one still stands if the job has not got past it.
         found.rolled_back = bool(state.divergence)
-        decided = recovery.after_divergence(self._job, state, found)
+        decided = decisions.after_divergence(self._job, state, found)
         state.divergence = found.model_copy(update={"rolled_back": True})
         state.rollbacks = [good] * (state.rollbacks.count(good) + 1)
         kind = events.LossDiverged if decided.diverged else events.LossNotFinite

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
-from failslow.control import resume as resuming
+from failslow.control.recovery import resume as resuming
 from failslow.control.state import ControllerState, RunState
 from failslow.protocol import events
 from failslow.protocol.orders import Resume

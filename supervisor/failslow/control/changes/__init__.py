@@ -1,0 +1,1 @@
+"""Requests, and the changes of plan that they or the planner ask for."""

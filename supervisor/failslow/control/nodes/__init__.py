@@ -1,0 +1,1 @@
+"""Which nodes are in the job, and whether they and their workers are alive."""

@@ -1,0 +1,1 @@
+"""Which state is good, what follows a failure, and the next launch."""

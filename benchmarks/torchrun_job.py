@@ -33,6 +33,7 @@ def torchrun(
     CheckpointStore(job.ckpt_dir).hand_fence_to(1)
     launch = Launch(
         generation=1,
+        nnodes=job.nnodes,
         topology=job.topology,
         plan=Plan(layers, (job.trainer.global_batch_size // job.trainer.micro_batch_size,)),
         resume=Resume(),

@@ -15,7 +15,7 @@ def meet(tmp_path, ours, theirs):
         resolve(cluster, {}, None, (str(script), *words.split()), lambda _: 0)
         for words in (ours, theirs)
     )
-    membership = NodeMembership(first, "first", (), 0)
+    membership = NodeMembership(first, first.nnodes, "first", (), 0)
     status = NodeStatus(
         **{"agent": "second", "node": 1, "host": "gpu02", "address": "", "master_seen_as": ""},
         fingerprint=second.fingerprint(),

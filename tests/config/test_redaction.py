@@ -73,7 +73,7 @@ def test_what_is_harmless_is_kept():
 def warnings(ours, theirs, node=1, **flags):
     cluster = {"nnodes": 2, "node_rank": 0, "master_addr": "127.0.0.1"}
     membership, other = (
-        NodeMembership(job(ours, **cluster), "first", (), 0),
+        NodeMembership(job(ours, **cluster), cluster["nnodes"], "first", (), 0),
         job(theirs, **cluster, **flags),
     )
     status = NodeStatus(

@@ -6,8 +6,9 @@ import pytest
 
 from failslow.config.job import resolve
 from failslow.control.annotations import Annotator
+from failslow.control.context import Context
 from failslow.control.nodes.membership import NodeMembership
-from failslow.control.state import ControllerState
+from failslow.control.state import ControllerState, Plans
 from failslow.measure.step import Episode
 from failslow.protocol import events
 from failslow.protocol.capabilities import expected_trainer
@@ -41,11 +42,13 @@ def job_with(flags=None, refusals=(), **trainer_info):
         generation=1, topology=info.topology, plan=info.plan, shared_checkpoints=True
     )
     order = Order.model_construct(launch=launch)
-    state = ControllerState(order=order, plan=info.plan, trainer_info=info, expected=info)
-    membership = NodeMembership(job, "a", ("a", "b"), 0)
+    state = ControllerState(
+        order=order, nnodes=2, plans=Plans(current=info.plan), trainer_info=info, expected=info
+    )
+    membership = NodeMembership(job, job.nnodes, "a", ("a", "b"), 0)
     for rank, name in enumerate("ab"):
         membership.hear(node(name, rank), 0)
-    return Annotator(job, state, membership), state
+    return Annotator(Context(job, state, membership, None)), state
 
 
 def slowdown(episode):

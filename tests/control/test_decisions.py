@@ -9,7 +9,7 @@ from failslow.control.changes.preparation import check, memory_shortage
 from failslow.control.nodes.deadlines import UNSEEN_SECONDS, Deadlines
 from failslow.control.nodes.membership import NodeMembership
 from failslow.control.recovery.decisions import after_divergence
-from failslow.control.state import ControllerState, Divergence
+from failslow.control.state import ControllerState, Divergence, Plans
 from failslow.control.steps import StepJoiner
 from failslow.errors import Refusal
 from failslow.measure.step import rank_rows
@@ -70,7 +70,7 @@ def status(agent, node, **fields):
 @pytest.fixture
 def membership():
     job = resolve({"nnodes": 2, "node_rank": 0, "master_addr": "a"}, {}, None, (), lambda _: 0)
-    membership = NodeMembership(job, "a", (), 0)
+    membership = NodeMembership(job, job.nnodes, "a", (), 0)
     for agent, node in (("a", 0), ("b", 1)):
         membership.hear(status(agent, node), 0)
     membership.admit(0, vacancies_open=True, run="run")
@@ -149,10 +149,13 @@ def test_a_parent_cgroups_limit_counts_and_its_cache_does_not(tmp_path):
 def test_a_divergence_that_comes_later_each_time_is_not_rolled_back_for_ever():
     job = resolve({"max_restarts": 2}, {}, None, (), lambda _: 0)
     expected = expected_trainer(job)
-    state = ControllerState(order=Order(), plan=expected.plan, expected=expected, saved_step=50)
+    state = ControllerState(
+        order=Order(), nnodes=1, plans=Plans(current=expected.plan), expected=expected
+    )
+    state.good.saved_step = 50
     found = Divergence(step=60, ranks=(0,), reason="NaN")
     for rollbacks, diverged in (([50], False), ([50, 50], True), ([40, 40], False)):
-        state.rollbacks = rollbacks
+        state.failures.rollbacks = rollbacks
         assert after_divergence(job, state, found).diverged == diverged
 
 

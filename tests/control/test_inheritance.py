@@ -1,14 +1,17 @@
 """What a start makes of the snapshots in a real folder, over seeded histories."""
 
+import functools
 import json
 import random
 
 import pytest
 
 from failslow.control.recovery import inheritance
-from failslow.control.recovery.inheritance import Inheritance
+from failslow.control.run_state import RunState
+from failslow.control.state import Inheritance
 from failslow.control.state_file import first_state
 from failslow.errors import UserError
+from failslow.protocol.layout import choose_layout
 from failslow.protocol.snapshots import Holding, Origin, Part, SnapshotId
 from failslow.storage import snapshots
 from failslow.storage.checkpoints import MANIFEST, RUN_ID, TRACKER, CheckpointStore, Manifest
@@ -16,6 +19,7 @@ from failslow.topology.split import Plan
 from tests.simulator.jobs import job_of
 
 JOB, RUN = job_of(2, True), "run"
+judge = functools.partial(inheritance.judge, JOB, choose_layout(JOB))
 
 
 def holding(generation, step, nnodes=2, **origin):
@@ -41,7 +45,7 @@ def test_a_lowered_tracker_outranks_all_that_came_before_and_nothing_since(seed)
     checkpoints, held = history(chance)
     newest, back = checkpoints[-1], chance.choice(checkpoints[:-1])
     found = Inheritance(tracked_step=newest.step, tracked_generation=newest.generation)
-    assert inheritance.judge(JOB, RUN, found, held, newest.step) == inheritance.SnapshotVerdict()
+    assert judge(RUN, found, held, newest.step) == inheritance.SnapshotVerdict()
 
     beyond = tuple(each for each in checkpoints if each > back)
     found = Inheritance(
@@ -49,7 +53,7 @@ def test_a_lowered_tracker_outranks_all_that_came_before_and_nothing_since(seed)
     )
     old = chance.sample(held, chance.randint(1, len(held)))
     since = holding(30, back.step + 1, checkpoint=back.step)
-    verdict = inheritance.judge(JOB, RUN, found, [*old, since], back.step)
+    verdict = judge(RUN, found, [*old, since], back.step)
     assert set(verdict.passed_over) == {each.snapshot for each in old}
     assert "lowered" in verdict.reason and not verdict.refusal
 
@@ -57,25 +61,25 @@ def test_a_lowered_tracker_outranks_all_that_came_before_and_nothing_since(seed)
 def test_a_left_branch_stays_left_once_the_run_has_saved_as_far_again():
     found = Inheritance(tracked_step=8, tracked_generation=2, saved_step=8)
     old, new = holding(1, 11, checkpoint=8), holding(2, 9, checkpoint=8)
-    assert inheritance.judge(JOB, RUN, found, [old, new], 8).passed_over == (old.snapshot,)
+    assert judge(RUN, found, [old, new], 8).passed_over == (old.snapshot,)
 
 
 def test_ckpt_step_outranks_only_the_snapshots_from_before_it_was_obeyed():
     old, new = holding(1, 9, checkpoint=8), holding(2, 6, checkpoint=4, ckpt_step=4)
     found = Inheritance(tracked_step=8, asked_step=4)
-    assert inheritance.judge(JOB, RUN, found, [old, new], 4).passed_over == (old.snapshot,)
+    assert judge(RUN, found, [old, new], 4).passed_over == (old.snapshot,)
 
 
 def test_a_tracker_that_was_lowered_past_a_damaged_checkpoint_is_not_the_operators():
     found = Inheritance(tracked_step=4, saved_step=8, damaged=(8,))
-    assert not inheritance.judge(JOB, RUN, found, [holding(1, 9, checkpoint=8)], 4).passed_over
+    assert not judge(RUN, found, [holding(1, 9, checkpoint=8)], 4).passed_over
 
 
 @pytest.mark.parametrize("other", [{"nnodes": 3}, {"run": "another"}])
 def test_one_that_does_not_fit_is_refused_only_if_it_is_newer_than_the_checkpoint(other):
     for step in range(5, 12):
         held = holding(1, step, **other)
-        verdict = inheritance.judge(JOB, RUN, Inheritance(tracked_step=8), [held], 8)
+        verdict = judge(RUN, Inheritance(tracked_step=8), [held], 8)
         assert (bool(verdict.refusal), bool(verdict.passed_over)) == (step > 8, step <= 8)
 
 
@@ -95,7 +99,7 @@ def store(tmp_path):
 
 def verdict_at_start(store):
     state = first_state(JOB, store, "name", 0)
-    return inheritance.judge(JOB, state.order.run.id, state.inheritance, [], state.saved_step)
+    return judge(state.order.run.id, state.good.inheritance, [], state.good.saved_step)
 
 
 @pytest.mark.parametrize("tracker", ["4", "4\r\n", "\ufeff4\r\n", " 0004\n"])
@@ -127,12 +131,12 @@ def test_generations_go_on_from_those_of_copied_checkpoints(store):
 
 def test_a_run_is_named_at_once_and_is_new_until_it_has_had_workers(store):
     first = first_state(JOB, store, "name", 0)
-    assert store.run_id() == first.order.run.id and first.inheritance.new_run
-    first.run_state(2).save(store)
+    assert store.run_id() == first.order.run.id and first.good.inheritance.new_run
+    RunState.of(first).save(store)
     second = first_state(JOB, store, "name", 0)
-    assert second.order.run == first.order.run and second.inheritance.new_run
-    second.inheritance.new_run = False
-    second.run_state(2).save(store)
-    assert not first_state(JOB, store, "name", 0).inheritance.new_run
+    assert second.order.run == first.order.run and second.good.inheritance.new_run
+    second.good.inheritance = Inheritance(new_run=False)
+    RunState.of(second).save(store)
+    assert not first_state(JOB, store, "name", 0).good.inheritance.new_run
     (store.folder / RUN_ID).unlink()
     assert first_state(JOB, store, "name", 0).order.run != first.order.run

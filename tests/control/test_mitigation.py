@@ -7,7 +7,7 @@ from structlog.testing import capture_logs
 
 from failslow.config.job import resolve
 from failslow.control.changes.mitigation import Mitigation
-from failslow.control.state import ControllerState
+from failslow.control.state import ControllerState, Plans
 from failslow.control.transitions import JobState
 from failslow.measure.step import Clock
 from failslow.protocol.capabilities import expected_trainer
@@ -27,7 +27,8 @@ class Watched:
         self.state = ControllerState(
             order=Order(),
             job_state=JobState.RUNNING,
-            plan=self.simulated.plan,
+            nnodes=1,
+            plans=Plans(current=self.simulated.plan),
             expected=expected_trainer(job),
             trainer_info=expected_trainer(job),
         )

@@ -101,9 +101,9 @@ class Meeting(World):
 def test_a_saved_shift_beyond_the_limits_is_dropped(seed):
     world = Limited(seed, least=2, group=2)
     state = world.controller.state
-    state.plan = replace(state.plan, micro_batches=(5, 3))
+    state.plans.current = replace(state.plans.current, micro_batches=(5, 3))
     world.run()
-    assert world.reported == {EVEN} and state.plan.micro_batches == EVEN
+    assert world.reported == {EVEN} and state.plans.current.micro_batches == EVEN
 
 
 @pytest.mark.parametrize("second", range(2, 11))
@@ -111,13 +111,13 @@ def test_a_shift_is_refused_whether_asked_before_or_after_the_step_that_rules_it
     world = Meeting(second, [(second, "shift")]).run()
     ((refusal,),) = world.answers.values()
     assert "replicas meet" in refusal
-    assert world.last_reported == world.controller.state.plan.micro_batches == EVEN
+    assert world.last_reported == world.controller.state.plans.current.micro_batches == EVEN
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_a_saved_shift_that_the_first_step_rules_out_is_dropped(seed):
     world = Meeting(seed, [])
     state = world.controller.state
-    state.plan = replace(state.plan, micro_batches=(6, 2))
+    state.plans.current = replace(state.plans.current, micro_batches=(6, 2))
     world.run()
-    assert world.last_reported == state.plan.micro_batches == EVEN
+    assert world.last_reported == state.plans.current.micro_batches == EVEN

@@ -162,7 +162,7 @@ def test_it_finds_a_snapshot_that_is_overlooked_on_other_nodes(monkeypatch):
 
 def test_it_finds_another_model_that_is_taken_for_a_crash(monkeypatch):
     def gives_up(job, state, story, *_):
-        return decisions.FollowUp(story, 143 if state.ending else 1)
+        return decisions.FollowUp(story, 143 if state.requests.ending else 1)
 
     monkeypatch.setattr(decisions, "after_failure", gives_up)
     with pytest.raises(AssertionError, match="not refused"):
@@ -170,7 +170,7 @@ def test_it_finds_another_model_that_is_taken_for_a_crash(monkeypatch):
 
 
 def test_it_finds_a_refused_start_that_tidies_up(monkeypatch):
-    def close(self, run_state):
+    def close(self):
         if self._state.order.exit_code == 2:
             self._store.set_snapshot_aside(self._store.snapshot_steps()[0])
 

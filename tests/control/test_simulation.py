@@ -39,7 +39,7 @@ def test_it_finds_a_successor_that_forgets_a_stop(monkeypatch):
     start = controller.Controller.__init__
 
     def forgetful(self, job, state, *rest):
-        state.stops = []
+        state.requests.stops = ()
         start(self, job, state, *rest)
 
     monkeypatch.setattr(controller.Controller, "__init__", forgetful)
@@ -47,12 +47,12 @@ def test_it_finds_a_successor_that_forgets_a_stop(monkeypatch):
 
 
 def test_it_finds_a_read_error_that_is_taken_for_an_empty_folder(monkeypatch):
-    choose = resume.choose
+    choose_checkpoint = resume.choose_checkpoint
 
     def hasty(capabilities, store, *rest):
-        return resume.Resume() if store.trouble else choose(capabilities, store, *rest)
+        return resume.Resume() if store.trouble else choose_checkpoint(capabilities, store, *rest)
 
-    monkeypatch.setattr(resume, "choose", hasty)
+    monkeypatch.setattr(resume, "choose_checkpoint", hasty)
     assert "older than" in next(broken_rules())
 
 
@@ -99,7 +99,10 @@ def test_a_crash_undoes_a_repartition_only_if_that_has_yet_to_make_a_step(second
     for world in prompt((4, "repartition"), (second, "kill_worker")):
         ((refusal,),) = world.answers.values()
         before, after, *_ = told(world, events.GenerationStarted)
-        assert world.controller.state.plan.layers == (before if refusal else after).plan.layers
+        assert (
+            world.controller.state.plans.current.layers
+            == (before if refusal else after).plan.layers
+        )
         assert bool(refusal) != bool(told(world, events.PlanApplied))
 
 
@@ -134,7 +137,7 @@ def test_micro_batches_that_run_out_of_memory_are_refused():
     for world in prompt((9, "rebalance_too_far")):
         ((refusal,),) = world.answers.values()
         assert "old micro-batches stay" in refusal
-        assert world.controller.state.plan.micro_batches == (4, 4)
+        assert world.controller.state.plans.current.micro_batches == (4, 4)
 
 
 def test_a_start_from_scratch_has_the_first_split_and_then_moves_the_layers_again():

@@ -18,11 +18,11 @@ from failslow.cli.main import main
 from failslow.config.job import resolve
 from failslow.control.annotations import Annotator
 from failslow.control.changes.mitigation import Mitigation
+from failslow.control.context import Context
 from failslow.control.nodes.membership import NodeMembership
-from failslow.control.pace import Pace
 from failslow.control.reporter import Reporter
-from failslow.control.state import ControllerState
-from failslow.control.steps import StepJoiner
+from failslow.control.state import ControllerState, Plans, Progress
+from failslow.control.steps import Pace, StepJoiner
 from failslow.control.transitions import JobState
 from failslow.measure.step import RANK_ROW
 from failslow.node.telemetry.sensors import Sensors
@@ -50,25 +50,25 @@ class Pipeline:
         trainer_info = expected_trainer(JOB).model_copy(update=trainer_info)
         self.state = state = ControllerState(
             order=Order(),
-            plan=trainer_info.plan,
+            nnodes=2,
+            plans=Plans(current=trainer_info.plan),
             trainer_info=trainer_info,
             expected=trainer_info,
             job_state=JobState.RUNNING,
-            step=trainer_info.step,
+            progress=Progress(step=trainer_info.step),
         )
-        membership = NodeMembership(JOB, "a", (), 0)
+        membership = NodeMembership(JOB, JOB.nnodes, "a", (), 0)
         workers = Workers(ranks=(WorkerInfo(rank=0, pid=1), WorkerInfo(rank=1, pid=2)))
         names = {"host": "a", "address": "", "master_seen_as": ""}
         membership.hear(NodeStatus(agent="a", node=0, workers=workers, **names), 0)
-        annotator = Annotator(JOB, state, membership)
         self.event_log, self._pace = EventLog(folder), Pace()
+        context = Context(JOB, state, membership, self.event_log)
+        annotator = Annotator(context)
         self.metrics = Metrics(annotator.locate)
         self.event_log.step_listeners.append(self.metrics.step)
         self.event_log.event_listeners.append(self.metrics.event)
         mitigation = Mitigation(JOB, state, self.event_log, print)
-        self._reporter = Reporter(
-            JOB, state, membership, self._pace, mitigation, None, self.event_log, annotator
-        )
+        self._reporter = Reporter(context, self._pace, mitigation, None, annotator)
         self._joiner = StepJoiner(JOB.topology, 2, 1, trainer_info.plan, 0)
         self._agents = [
             Telemetry(node, 1, [2 * node, 2 * node + 1], None, Sensors([]), self._hear)
@@ -78,7 +78,7 @@ class Pipeline:
     def _hear(self, report):
         report = REPORTS.validate_json(report.model_dump_json())
         for step in self._joiner.add(report) if isinstance(report, StepSummary) else ():
-            self.state.step = step.measured.step
+            self.state.progress.step = step.measured.step
             self.losses.append(step.loss)
             self._pace.add(step)
             self.event_log.step(step)

@@ -7,7 +7,7 @@ import pytest
 from failslow.config.job import resolve
 from failslow.control.nodes.membership import NodeMembership
 from failslow.control.nodes.watchdog import Watchdog
-from failslow.control.state import ControllerState
+from failslow.control.state import ControllerState, Plans
 from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.orders import Launch, Order, Resume
 from failslow.protocol.reports import Diagnosis, NodeStatus, Workers
@@ -25,6 +25,7 @@ class Job:
         trainer_info = expected.model_copy(update={"capabilities": resuming})
         launch = Launch(
             generation=1,
+            nnodes=job.nnodes,
             topology=job.topology,
             plan=trainer_info.plan,
             resume=Resume(),
@@ -34,11 +35,12 @@ class Job:
         )
         self.state = ControllerState(
             order=Order(launch=launch),
-            plan=trainer_info.plan,
+            nnodes=job.nnodes,
+            plans=Plans(current=trainer_info.plan),
             expected=expected,
             trainer_info=trainer_info,
         )
-        self.membership = NodeMembership(job, "a", (), 0)
+        self.membership = NodeMembership(job, job.nnodes, "a", (), 0)
         self.watchdog = Watchdog(job, self.state, self.membership, self, dict, 0)
         self.now, self.activity, self.events = 0, 0, []
 
@@ -62,11 +64,18 @@ class Job:
     def train(self, steps):
         for _ in range(steps):
             assert self.pause("step", 1) is None
-            self.state.step, self.state.stepped = self.state.step + 1, True
+            self.state.progress.step, self.state.progress.stepped = (
+                self.state.progress.step + 1,
+                True,
+            )
         return self
 
     def restart(self, step=0):
-        self.state.step, self.state.stepped, self.state.durable_at = step, False, self.now
+        self.state.progress.step, self.state.progress.stepped, self.state.good.durable_at = (
+            step,
+            False,
+            self.now,
+        )
         self.watchdog.deadlines.restart(self.now)
         return self
 
@@ -86,7 +95,7 @@ def test_a_long_healthy_pause_early_in_a_run_gets_one_warning(phase, seconds, fl
     job = Job().train(3)
     job.pause(phase, 2)
     job.train(1)
-    job.state.durable_at = job.now
+    job.state.good.durable_at = job.now
     assert job.pause(phase, seconds) is None
     job.train(2)
     [(event, message, _)] = job.events
@@ -104,7 +113,7 @@ def test_a_hang_gets_its_warning_and_then_its_kill():
 @pytest.mark.parametrize(("unsaved", "waited"), [(50, 121), (600, 601), (4000, 1801)])
 def test_it_waits_as_long_as_the_work_at_risk_took(unsaved, waited):
     job = Job().train(5)
-    job.state.durable_at = job.now - unsaved
+    job.state.good.durable_at = job.now - unsaved
     assert job.pause("step", 9999) == waited
 
 
@@ -123,14 +132,14 @@ def test_workers_that_have_made_no_step_put_nothing_at_risk():
     job = Job()
     job.pause("startup", 5)
     job.train(1).restart()
-    job.state.durable_at = job.now - 4000
+    job.state.good.durable_at = job.now - 4000
     assert job.pause("startup", 9999) == 241
 
 
 def test_a_scripts_own_save_counts(tmp_path):
     (tmp_path / "train.py").touch()
     job = Job(script=(str(tmp_path / "train.py"),)).train(3)
-    job.state.durable_at = job.now - 4000
+    job.state.good.durable_at = job.now - 4000
     job.pause("save", 2)
     assert job.train(3).pause("step", 9999) == 121
 
@@ -151,7 +160,7 @@ def test_a_phase_not_seen_before_is_warned_of_too():
 @pytest.mark.parametrize("phase", ["step", "save"])
 def test_a_suspended_rank_is_named_after_half_a_minute_whatever_is_at_risk(phase):
     job = Job().train(5)
-    job.state.durable_at = job.now - 4000
+    job.state.good.durable_at = job.now - 4000
     assert job.pause(phase, 9999, suspended=True) == 31
     [(_, message, _)] = job.events
     assert "rank(s) [1] had been suspended" in message and "timeout" not in message
@@ -161,6 +170,6 @@ def test_a_suspended_rank_is_named_after_half_a_minute_whatever_is_at_risk(phase
 def test_given_timeouts_are_obeyed_every_time(phase, waited):
     job = Job(hang_timeout=7, phase_timeout=9)
     for _ in range(2):
-        job.restart().train(5).state.durable_at = job.now - 4000
+        job.restart().train(5).state.good.durable_at = job.now - 4000
         assert job.pause(phase, 9999) == waited
     assert job.told() == ["hang_detected"] * 2

@@ -140,6 +140,7 @@ def test_a_copy_that_fails_is_tried_again_and_does_not_count_until_then(tmp_path
     written(snapshots.in_memory(tmp_path), 2)
     launch = Launch(
         generation=1,
+        nnodes=job.nnodes,
         topology=job.topology,
         plan=Plan(),
         resume=Resume(),

@@ -72,6 +72,6 @@ def test_accelerate_keeps_the_users_sharding(tmp_path, monkeypatch, kind, forced
     monkeypatch.setitem(os.environ, "HF_HOME", str(tmp_path))
     job = job_for(__file__, launcher="accelerate", nproc_per_node=2)
     launch = Launch.model_construct(
-        topology=job.topology, rendezvous_addr="127.0.0.1", rendezvous_port=1
+        nnodes=job.nnodes, topology=job.topology, rendezvous_addr="127.0.0.1", rendezvous_port=1
     )
     assert ("--multi_gpu" in environment.script_command(job, launch, 0)) == forced

@@ -260,7 +260,12 @@ def test_every_variable_that_a_rank_is_given_is_watched():
 
     job = job_for(__file__)
     launch = Launch.model_construct(
-        topology=job.topology, plan=Plan(), generation=1, rendezvous_addr="", rendezvous_port=1
+        nnodes=job.nnodes,
+        topology=job.topology,
+        plan=Plan(),
+        generation=1,
+        rendezvous_addr="",
+        rendezvous_port=1,
     )
     sharing = SimpleNamespace(nproc_per_node=1, nnodes=1, shared_gpus=1)
     assert environment.rank_variables(sharing, launch, 0, 0).keys() <= rank_variables.ALL

@@ -48,7 +48,9 @@ class Rules:
         """The job ended before anybody could see that its newest checkpoint is rotten or gone."""
         world, state = self._world, self._world.state
         just_deleted = self._deleted_at and state.entered_at <= self._deleted_at + _NOTICE_SECONDS
-        return not world.controller_runs and (state.saved_step in world.disk.rotten or just_deleted)
+        return not world.controller_runs and (
+            state.good.saved_step in world.disk.rotten or just_deleted
+        )
 
     def could_not_store(self, agent):
         """The disk was in trouble for as long as an agent can wait."""
@@ -75,12 +77,14 @@ class Rules:
 
     def controller_turned(self, was_over):
         state = self._world.state
-        self._heard = self._heard if was_over else state.step
-        if state.divergence and self._world.controller.has_ended:
+        self._heard = self._heard if was_over else state.progress.step
+        if state.failures.divergence and self._world.controller.has_ended:
             # Its weights gave the bad step.
-            self._excused.add((state.generation, state.divergence.step - 1))
+            self._excused.add((state.generation, state.failures.divergence.step - 1))
         # Two starts that fail are reason enough to try an older state.
-        self._excused.update(s for s in state.failed_starts if state.failed_starts.count(s) > 1)
+        self._excused.update(
+            s for s in state.good.failed_starts if state.good.failed_starts.count(s) > 1
+        )
 
     # The newest good state is never given up while a holder lives.
 
@@ -98,7 +102,7 @@ class Rules:
     def launched(self, launch):
         world, resume = self._world, launch.resume
         # A snapshot need not wait for a disk in trouble, whose checkpoint stays.
-        waits = not (resume.snapshot and world.state.storage_problem)
+        waits = not (resume.snapshot and world.state.storage.problem)
         newest = self._newest_good_step(with_checkpoints=waits, launching=True)
         step = resume.step
         if resume.source == "disk":
@@ -139,13 +143,13 @@ class Rules:
         suspects = self._suspect_checkpoints if launching else ()
         steps = [self._newest_checkpoint(suspects) * with_checkpoints]
         for step in self._good_snapshots(parts + stored):
-            needless = step <= state.saved_step and self._trusts_a_lost_checkpoint()
+            needless = step <= state.good.saved_step and self._trusts_a_lost_checkpoint()
             # Only one is stored, and only loading it would show that it is rotten.
             if (store := state.order.store) and store.snapshot in world.rotten:
                 needless = needless or (step <= store.snapshot.step and not world.controller_runs)
             steps.append(0 if needless else step)
         for run in world.runs():
-            if run.healthy and run.generation == state.generation and state.stepped:
+            if run.healthy and run.generation == state.generation and state.progress.stepped:
                 if world.controller_listens and not (run.doubted or run.state.overflows_at):
                     # The controller cannot protect a step that it has yet to hear of.
                     steps.append(min(run.step, self._heard))

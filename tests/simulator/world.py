@@ -5,7 +5,6 @@ import random
 from pathlib import Path
 
 from failslow.control.controller import Controller
-from failslow.control.recovery.checkpoint_folder import CheckpointFolder
 from failslow.topology.split import Plan, even_split
 from tests.simulator.disk import Disk, DiskThread
 from tests.simulator.faults import FAULTS, UNSHARED_FAULTS, Faults
@@ -132,7 +131,7 @@ class World(Faults, Starts):
         if self.controller_listens and self.controller.has_ended:
             late = self.now - self.state.entered_at > self.job.settings.node_timeout
             if late or self.controller.membership.everyone_left(self.now):
-                self._folder.close(self.state.run_state(self.job.nnodes))
+                self.controller.folder.close()
                 self._stop_listening()
 
     def _turn_controller(self):
@@ -149,9 +148,10 @@ class World(Faults, Starts):
 
     def _start_controller(self, state):
         log, self._thread = Log(self), DiskThread(self.disk)
-        self._folder = CheckpointFolder(state, log, self.disk, self._thread)
         host = self._host.name
-        self.controller = Controller(self.job, state, host, log, self._folder, self, self.now)
+        self.controller = Controller(
+            self.job, state, host, log, self.disk, self._thread, self, self.now
+        )
 
     # What the controller and the nodes call.
 

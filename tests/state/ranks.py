@@ -48,6 +48,7 @@ def assignment(folder, rank, generation, placement=()):
     plan = Plan(placement=placement)
     launch = Launch(
         generation=generation,
+        nnodes=job.nnodes,
         topology=job.topology,
         plan=plan,
         resume=Resume(source="memory", generation=generation - 1),

@@ -42,6 +42,7 @@ def prepare(tmp_path):
         job = resolve({"pp": 2} | (flags or {}), {}, None, script, lambda _: gpus)
         launch = Launch(
             generation=2,
+            nnodes=job.nnodes,
             topology=job.topology,
             plan=Plan(layers),
             resume=resume or Resume(),

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from failslow.control.recovery.resume import NothingToResume, choose
+from failslow.control.recovery.resume import NothingToResume, choose_checkpoint
 from failslow.protocol.capabilities import Capabilities
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, TRACKER, CheckpointStore, Manifest, checksum
@@ -33,7 +33,7 @@ def chosen(folder, checkpoints, tracker):
     if tracker is not None:
         (folder / TRACKER).write_text(tracker)
     event_log = SimpleNamespace(write=lambda event: None)
-    return choose(Capabilities(checkpoints="megatron"), store, event_log)
+    return choose_checkpoint(Capabilities(checkpoints="megatron"), store, event_log)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from failslow.control.recovery.resume import choose
+from failslow.control.recovery.resume import choose_checkpoint
 from failslow.protocol.capabilities import Capabilities
 from failslow.protocol.orders import Resume
 from failslow.storage.checkpoints import MANIFEST, CheckpointStore, Manifest
@@ -30,9 +30,9 @@ def test_a_manifest_that_cannot_be_read_is_not_damaged(disk):
     publish(store, 1, 5)
     arguments = (Capabilities(checkpoints="failslow"), store, None)
     with disk.being("unreadable failslow.json"), pytest.raises(OSError) as raised:
-        choose(*arguments)
+        choose_checkpoint(*arguments)
     assert raised.value.errno == errno.EIO
-    assert choose(*arguments) == Resume(source="disk", step=5)
+    assert choose_checkpoint(*arguments) == Resume(source="disk", step=5)
 
 
 def test_a_start_waits_out_errors_in_reading(disk):

@@ -18,6 +18,7 @@ from failslow.bus.password import choose_password, tell_own_user
 from failslow.config.cluster import is_loopback
 from failslow.config.job import Job
 from failslow.errors import UserError
+from failslow.protocol.layout import choose_layout
 
 log = structlog.get_logger()
 
@@ -82,8 +83,9 @@ def plan_server(
 ) -> RedisServer:
     program, version = find_redis()
     settings, port = job.settings, job.settings.redis_port
+    alone = choose_layout(job).nnodes == 1
     if not claim(port):
-        if job.nnodes > 1 or "redis_port" in settings.model_fields_set:
+        if not alone or "redis_port" in settings.model_fields_set:
             raise UserError(f"Port {port} is in use. Choose another with --redis-port.")
         with socket.create_server(("", 0)) as probe:
             port = probe.getsockname()[1]
@@ -97,7 +99,7 @@ def plan_server(
         log.warning(f"Redis has no password: {who} can steer the job")
         return RedisServer(program, version, addresses, port, None, cli)
     # Other hosts could not learn a password that only this job knows.
-    password = choose_password(private_folder if is_local or job.nnodes == 1 else None)
+    password = choose_password(private_folder if is_local or alone else None)
     tell_own_user(port, password)
     cli = f"REDISCLI_AUTH={password.in_shell()} {cli}"
     return RedisServer(program, version, addresses, port, password.text, cli)

@@ -22,6 +22,7 @@ from failslow.node.supervisor import supervise
 from failslow.node.telemetry.sensors import visible_gpus
 from failslow.node.workers import environment
 from failslow.protocol.capabilities import expected_trainer
+from failslow.protocol.layout import choose_layout
 from failslow.protocol.orders import Launch, Resume
 from failslow.runlog.folder import describe
 
@@ -115,6 +116,7 @@ def _preview(job: Job) -> dict[str, Any]:
     trainer_info, node = expected_trainer(job), job.node_rank or 0
     launch = Launch(
         generation=1,
+        nnodes=choose_layout(job).nnodes,
         topology=trainer_info.topology,
         plan=trainer_info.plan,
         resume=Resume(),

@@ -1,19 +1,22 @@
 """Add to each event what the person on call needs: where its ranks run, and what to type."""
 
+import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from failslow.config.job import Job
-from failslow.control.commands import accepted_commands
-from failslow.control.nodes.membership import NodeMembership
-from failslow.control.state import ControllerState
+from failslow.control.changes import preparation
+from failslow.control.context import Context
 from failslow.detect.advice import suggest_commands
+from failslow.errors import Refusal
 from failslow.measure.step import Episode
 from failslow.protocol import events
+from failslow.protocol.capabilities import TrainerInfo
+from failslow.protocol.requests import Request
 from failslow.runlog.event_log import Entry
 from failslow.topology.placement import Location, with_locations
+from failslow.topology.split import Plan, ShiftLimits
 
 # With more, an event's line would be too long for the log's readers.
 _MAX_DEVICES = 4096
@@ -27,8 +30,8 @@ class _Fault(NamedTuple):
 class Annotator:
     """It remembers where a fault was seen, as its ranks may be on other hardware when it ends."""
 
-    def __init__(self, job: Job, state: ControllerState, membership: NodeMembership) -> None:
-        self._job, self._state, self._membership = job, state, membership
+    def __init__(self, context: Context) -> None:
+        self._job, self._state, self._membership, _ = context
         self._slow: dict[int, _Fault] = {}
         """By the step at which each open episode was detected."""
         self._not_finite: list[Location] = []
@@ -51,7 +54,16 @@ class Annotator:
         return added
 
     def commands(self) -> tuple[str, ...]:
-        return accepted_commands(self._job, self._state, self._membership, time.monotonic())
+        """The remedies of which a sample passes the checks that an operator's request meets."""
+        state, nodes = self._state, self._membership.heard()
+        if not state.trainer_info or len(nodes) < state.nnodes:
+            return ()
+        accepted, spares = [], len(self._membership.spares(time.monotonic()))
+        for command, request in _samples(state.plans.current, state.trainer_info):
+            with contextlib.suppress(Refusal):
+                preparation.prepare(self._job, state, request, nodes, spares)
+                accepted.append(command)
+        return tuple(accepted)
 
     def at_fault(self, episode: Episode, most: int = _MAX_DEVICES) -> list[Location]:
         fault, plan = self._slow.get(episode.detected_step), self._state.running_plan
@@ -95,3 +107,29 @@ class Annotator:
                 return self.locate(list(map(self._state.running_plan.rank_in, event.slots)))
         ranks = getattr(event, "ranks", None)
         return None if ranks is None else self.locate(ranks)
+
+
+def _samples(plan: Plan, trainer_info: TrainerInfo) -> Iterator[tuple[str, Request]]:
+    if counts := _other_counts(plan.micro_batches, trainer_info.shift_limits):
+        yield "rebalance", Request(action="rebalance", change=Plan(micro_batches=counts))
+    if counts := _other_counts(plan.layers, ShiftLimits()):
+        yield "repartition", Request(action="repartition", change=Plan(layers=counts))
+    if (slots := tuple(map(plan.slot_of, range(trainer_info.topology.world_size))))[1:]:
+        yield "reassign", Request(action="reassign", change=Plan(placement=slots[::-1]))
+    yield "drain", Request(action="replace", nodes=(0,))
+
+
+def _other_counts(counts: tuple[int, ...], limits: ShiftLimits) -> tuple[int, ...] | None:
+    """With work moved from the busiest holder to the least busy, if the limits allow any."""
+    blocks = counts[:: limits.together]
+    # A stage that the script leaves empty stays so.
+    holders = [index for index, count in enumerate(blocks) if count]
+    if len(holders) < 2:
+        return None
+    least, *_, most = sorted(holders, key=blocks.__getitem__)
+    for amount in range(1, limits.group + 1):
+        change = {least: amount, most: -amount}
+        moved = tuple(n + change.get(i // limits.together, 0) for i, n in enumerate(counts))
+        if all(limits.allows(new) for new, old in zip(moved, counts, strict=True) if old):
+            return moved
+    return None

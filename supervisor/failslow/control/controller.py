@@ -1,31 +1,36 @@
 """The controller: reports and requests in, an order out. It is told the time, and has no Redis."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from failslow.config.job import Job
+from failslow.control.changes.dispatcher import Dispatcher
+from failslow.control.changes.drills import DrillSchedule
 from failslow.control.changes.mitigation import Mitigation
 from failslow.control.changes.reconfiguration import Reconfigurer
-from failslow.control.changes.request_queue import RequestQueue
+from failslow.control.changes.requests import OpenRequests
+from failslow.control.context import Context
 from failslow.control.lifecycle import Lifecycle
 from failslow.control.nodes.membership import NodeMembership
 from failslow.control.nodes.watchdog import Watchdog
 from failslow.control.on_success import SuccessCommand, record_the_end
-from failslow.control.pace import Pace
 from failslow.control.recovery.checkpoint_folder import CheckpointFolder
+from failslow.control.recovery.good_state import GoodStateTracker
 from failslow.control.recovery.losses import LossWatch
+from failslow.control.recovery.recoverer import Recoverer
 from failslow.control.state import ControllerState
-from failslow.control.steps import StepJoiner
+from failslow.control.steps import Pace, StepJoiner
 from failslow.control.transitions import JobState
 from failslow.measure.copy_rate import CopyRate
-from failslow.measure.step import Communicator, FinishedStep, Step
+from failslow.measure.step import FinishedStep, Step
 from failslow.plan.policy import AllowedActions
 from failslow.protocol import events
 from failslow.protocol.reports import Memberships, NodeStatus, Notice, Report, StepSummary, Timings
 from failslow.protocol.requests import Request
 from failslow.runlog.event_log import EventLog
-from failslow.topology.split import Plan
+from failslow.storage.checkpoints import CheckpointStore
+from failslow.system.background import Background
 
 # Guesses at the pause of a memory restart and of a live move, as shares of a cold start.
 _RESTART_SHARE, _MOVE_SHARE = 0.3, 0.03
@@ -45,28 +50,34 @@ class Controller:
         state: ControllerState,
         host_agent: str,
         event_log: EventLog,
-        folder: CheckpointFolder,
+        store: CheckpointStore,
+        background: Background,
         listener: ControllerListener,
         now: float,
     ) -> None:
-        self._job, self.state, self._listener = job, state, listener
-        self._event_log, self._folder = event_log, folder
+        self._job, self.state, self._event_log, self._listener = job, state, event_log, listener
         self._now = self._began = now
-        self.membership = membership = NodeMembership(job, host_agent, state.order.members, now)
-        membership.dismissed.update(state.order.dismissed)
-        self.pace = Pace()
-        self._copy_rate = CopyRate(state.order.copy_rate)
-        self.reconfigurer = Reconfigurer(state, event_log, self._answer)
+        self.membership = NodeMembership(job, state.nnodes, host_agent, state.order.members, now)
+        self.membership.dismissed.update(state.order.dismissed)
+        self.context = context = Context(job, state, self.membership, event_log)
+        self.pace, self._copy_rate = Pace(), CopyRate(state.order.copy_rate)
+        self._joiner = StepJoiner(state.topology, state.nnodes, 0, state.plans.current, 0)
+        self._watchdog = watchdog = Watchdog(
+            *context, lambda: self._joiner.table.communicators, now
+        )
+        self.requests = requests = OpenRequests(context, self._answer)
+        self._reconfigurer = reconfigurer = Reconfigurer(state, requests)
+        drills, good = DrillSchedule(context), GoodStateTracker(context)
+        self._dispatcher = Dispatcher(context, requests, reconfigurer, drills)
         self.mitigation = Mitigation(
-            job, state, event_log, lambda request: self._queue.submit(request, self._now)
+            job, state, event_log, lambda request: self._dispatcher.submit(request, self._now)
         )
-        self._joiner = StepJoiner(state.topology, job.nnodes, 0, state.plan, 0)
-        self._watchdog = Watchdog(job, state, membership, event_log, self.communicators, now)
-        self._losses = LossWatch(job, state, membership, event_log)
-        self._lifecycle = lifecycle = Lifecycle(
-            job, state, membership, self._watchdog, event_log, self, folder, self.reconfigurer
+        self.folder = folder = CheckpointFolder(context, good, store, background)
+        recoverer = Recoverer(context, folder, reconfigurer, self.mitigation, drills)
+        self._losses = LossWatch(context, recoverer)
+        self._lifecycle = Lifecycle(
+            context, watchdog, requests, reconfigurer, good, folder, recoverer, self._flush_steps
         )
-        self._queue = RequestQueue(job, state, membership, lifecycle, self.reconfigurer, event_log)
         self._success_command: SuccessCommand | None = None
         self._broken_parts: set[str] = set()
         self.has_ended = False
@@ -79,11 +90,11 @@ class Controller:
         for report in reports:
             self._hear(report)
         for request in requests:
-            self._queue.submit(request, now)
+            self._dispatcher.submit(request, now)
         self._lifecycle.tick(now)
-        self._queue.tick(now)
+        self._dispatcher.tick(now)
         self._finish()
-        self._folder.tend(self.state.run_state(self._job.nnodes), now)
+        self.folder.tend(now)
 
     def excuse_silence(self, now: float) -> None:
         """Nobody could be heard until now."""
@@ -99,21 +110,12 @@ class Controller:
                 self._broken_parts.add(part)
                 self._event_log.write(events.TelemetryOff(f"{part} is off: {error!r}"))
 
-    def communicators(self) -> Mapping[int, Communicator]:
-        return self._joiner.table.communicators
-
-    def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
-        self.mitigation.ran_out_of_memory(plan, fallback)
-
-    def node_replaced(self, node: int) -> None:
-        self._queue.drills.end_on(node)
-
-    def generation_cleared(self) -> None:
+    def _flush_steps(self) -> None:
+        """The workers are gone, and no more of their steps will be reported."""
         steps = self._joiner.flush()
         # A step that only some nodes finished is no reason to give up the state in memory.
-        if self.state.resume.source != "memory":
-            heard = (status.workers for status in self.membership.statuses() if status)
-            current = (each for each in heard if each.generation == self._joiner.generation)
+        if self.state.good.resume.source != "memory":
+            current = filter(None, self.membership.workers(self._joiner.generation))
             bad = min((said.step for each in current for said in each.diverged), default=math.inf)
             for step in steps:
                 if step.measured.step < bad:
@@ -123,9 +125,13 @@ class Controller:
         state, launch = self.state, self.state.order.launch
         if self._joiner.generation != state.generation and launch:
             # After a controller's crash, a script has long since said what it really runs.
-            plan = state.plan if state.stepped and state.trainer_info else launch.plan
+            plan = (
+                state.plans.current
+                if state.progress.stepped and state.trainer_info
+                else launch.plan
+            )
             self._joiner = StepJoiner(
-                launch.topology, self._job.nnodes, state.generation, plan, state.step
+                launch.topology, launch.nnodes, state.generation, plan, state.progress.step
             )
         if launch and not self._joiner.devices:
             self._joiner.devices = self.membership.devices()
@@ -149,7 +155,7 @@ class Controller:
         self.membership.hear(status, self._now)
         if status.workers.generation != self._joiner.generation:
             return
-        if (info := status.workers.trainer_info) and not self.state.stepped:
+        if (info := status.workers.trainer_info) and not self.state.progress.stepped:
             self._joiner.learn(info)
             self._lifecycle.learn_trainer(info)
         elif (
@@ -159,7 +165,7 @@ class Controller:
         ):
             # The first step may rule them out, and this status follows that step's summary.
             self._joiner.rule_out_shifts(info.plan.micro_batches)
-            self.reconfigurer.rule_out_shifts(info)
+            self._reconfigurer.rule_out_shifts(info)
         if status.node is not None:
             for step in self._joiner.heard(status.node, self._now):
                 self._take_step(step)
@@ -167,9 +173,9 @@ class Controller:
     def _hear_event(self, event: events.Event, warning: bool) -> None:
         match event:
             case events.CheckpointSaved():
-                self._folder.saved(event, self._now)
+                self.folder.saved(event, self._now)
             case events.CheckpointFailed() | events.StorageFailed():
-                self._folder.warn(event)
+                self.folder.warn(event)
             case events.StopDeclined():
                 self._lifecycle.stop_declined(event.message)
             case events.LossDiverged():
@@ -180,10 +186,8 @@ class Controller:
     def _take_step(self, step: FinishedStep) -> None:
         self.pace.add(step)
         self._watchdog.deadlines.step_seconds = (self.pace.step_ms or step.measured.time_ms) / 1000
-        if not self.state.startup_ms:
-            self.state.startup_ms = (self._now - self._began) * 1000
         self._event_log.step(step)
-        self._lifecycle.step_finished(step.measured)
+        self._lifecycle.step_finished(step.measured, self._now - self._began)
         self._losses.observe(step)
         if step.measured.routine and not self._job.settings.snapshot_rate:
             finder = self._copy_rate
@@ -206,10 +210,12 @@ class Controller:
             can_reassign=can("restart") and can("reassign"),
             spare_ready=can_save and bool(self.membership.spares(self._now)),
             allow_requeue=can_save and self._job.settings.allow_requeue,
-            remaining_steps=info.total_steps - state.step if info and info.total_steps else None,
-            startup_ms=state.startup_ms,
-            restart_ms=state.startup_ms * _RESTART_SHARE,
-            move_ms=state.startup_ms * _MOVE_SHARE if live else None,
+            remaining_steps=info.total_steps - state.progress.step
+            if info and info.total_steps
+            else None,
+            startup_ms=state.progress.startup_ms,
+            restart_ms=state.progress.startup_ms * _RESTART_SHARE,
+            move_ms=state.progress.startup_ms * _MOVE_SHARE if live else None,
         )
 
     def _answer(self, request: Request, refusal: str | None, out_of_memory: bool) -> None:
@@ -228,9 +234,9 @@ class Controller:
                 self._lifecycle.exit(*outcome)
         if state.job_state == JobState.ENDED and not self.has_ended:
             self.has_ended = True
-            self.generation_cleared()
-            if state.order.exit_code == 0 and state.divergence:
-                if state.saved_step >= state.divergence.step:
+            self._flush_steps()
+            if state.order.exit_code == 0 and state.failures.divergence:
+                if state.good.saved_step >= state.failures.divergence.step:
                     self._losses.forget_divergence()
-            self._queue.close()
+            self._dispatcher.close()
             record_the_end(state, self._event_log)

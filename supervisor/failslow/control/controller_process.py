@@ -17,7 +17,6 @@ from failslow.bus.password import PASSWORD_VARIABLE
 from failslow.console import Console
 from failslow.control.annotations import Annotator
 from failslow.control.controller import Controller
-from failslow.control.recovery.checkpoint_folder import CheckpointFolder
 from failslow.control.reporter import Reporter
 from failslow.control.state_file import ControllerStart, StateFile
 from failslow.control.transitions import JobState
@@ -50,25 +49,17 @@ class ControllerProcess:
         self._event_log = event_log = EventLog(start.log_folder)
         self._history = RankHistory(start.log_folder)
         self._history_write: Future[None] | None = None
-        store = CheckpointStore(job.ckpt_dir)
-        self._folder = CheckpointFolder(state, event_log, store, Background("checkpoints"))
+        store, disk_thread = CheckpointStore(job.ckpt_dir), Background("checkpoints")
         self._controller = controller = Controller(
-            job, state, start.agent, event_log, self._folder, self, self._now
+            job, state, start.agent, event_log, store, disk_thread, self, self._now
         )
-        self._annotator = Annotator(job, state, controller.membership)
+        self._annotator = Annotator(controller.context)
         event_log.annotate = self._annotate
         self._reporter = Reporter(
-            job,
-            state,
-            controller.membership,
-            controller.pace,
-            controller.mitigation,
-            console,
-            event_log,
-            self._annotator,
+            controller.context, controller.pace, controller.mitigation, console, self._annotator
         )
         self._bus = Bus(client)
-        self._operator_keys = OperatorKeys(client, controller.reconfigurer.refuse)
+        self._operator_keys = OperatorKeys(client, controller.requests.refuse)
         self._last_error: dict[str, str] = {}
         self._connected = False
         self._outputs = Outputs(job, start.log_folder, controller.guarded)
@@ -87,7 +78,7 @@ class ControllerProcess:
                     self._event_log.write(events.RedisLost(f"Lost touch with Redis: {error}"))
                 self._connected = reached = False
                 time.sleep(_RETRY_SECONDS)
-        self._folder.close(self._state.run_state(self._job.nnodes))
+        self._controller.folder.close()
         background = self._event_log.background
         background.submit(self._history.close)
         self._event_log.close()
@@ -118,7 +109,7 @@ class ControllerProcess:
         else:
             self._bus.forget()
             self._operator_keys.forget()
-            self._operator_keys.restore(self._from_keys(), state.plan)
+            self._operator_keys.restore(self._from_keys(), state.plans.current)
         now = time.monotonic()
         if not self._connected or now - self._now > _STALL_SECONDS:
             self._controller.excuse_silence(now)
@@ -133,13 +124,13 @@ class ControllerProcess:
         self._event_log.watch_disk()
         self._publish()
         if state.job_state == JobState.RUNNING:
-            time.sleep(min(_MAX_GATHER_SECONDS, _GATHER_SECONDS_PER_NODE * self._job.nnodes))
+            time.sleep(min(_MAX_GATHER_SECONDS, _GATHER_SECONDS_PER_NODE * state.nnodes))
 
     def _publish(self) -> None:
         status = self._reporter.status(self._now)
         self._bus.publish(self._state.order, self._reporter.values(status) | self._last_error)
         # Last, so that whoever sees `None` again also sees the outcome.
-        self._operator_keys.write_back(self._state.plan, self._from_keys())
+        self._operator_keys.write_back(self._state.plans.current, self._from_keys())
         self._reporter.show(status, self._now)
         latest = self._controller.pace.latest
         self._outputs.show(status, latest.measured if latest else None)
@@ -152,7 +143,7 @@ class ControllerProcess:
         return added
 
     def _from_keys(self) -> list[Request]:
-        waiting = (*filter(None, [self._state.active]), *self._state.queue)
+        waiting = (*filter(None, [self._state.plans.request]), *self._state.requests.queue)
         return [request for request in waiting if request.source == "keys"]
 
     def _keep_history(self, step: Step) -> None:

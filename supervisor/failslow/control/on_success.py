@@ -62,13 +62,13 @@ class SuccessCommand:
 
 
 def record_the_end(state: ControllerState, event_log: EventLog) -> None:
-    order = state.order
-    if state.ending and state.ending.excluded_hosts and order.exit_code == state.ending.code:
-        hosts = "".join(f"{host}\n" for host in dict.fromkeys(state.ending.excluded_hosts))
+    order, ending = state.order, state.requests.ending
+    if ending and ending.excluded_hosts and order.exit_code == ending.code:
+        hosts = "".join(f"{host}\n" for host in dict.fromkeys(ending.excluded_hosts))
         event_log.background.submit(
             lambda: (event_log.folder / "exclude_nodes.txt").write_text(hosts)
         )
     # Each node prints the reason itself, as its last line.
     event_log.write(
-        events.RunFinished(order.exit_reason, step=state.step, exit_code=order.exit_code)
+        events.RunFinished(order.exit_reason, step=state.progress.step, exit_code=order.exit_code)
     )

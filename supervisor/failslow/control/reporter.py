@@ -7,19 +7,17 @@ import structlog
 
 from failslow.bus import keys
 from failslow.bus.bus import workers_json
-from failslow.config.job import Job
 from failslow.console import Console
 from failslow.control.annotations import Annotator
 from failslow.control.changes.mitigation import Mitigation
-from failslow.control.nodes.membership import NodeMembership
-from failslow.control.pace import Pace
-from failslow.control.state import ControllerState
+from failslow.control.context import Context
+from failslow.control.steps import Pace
 from failslow.control.transitions import JobState
 from failslow.measure.step import MAX_COUNT
 from failslow.protocol.actions import RESTARTS
 from failslow.protocol.status import MAX_NAMED_RANKS, Status, Worker, progress_line
 from failslow.report.recoveries import RecoveryWatch
-from failslow.runlog.event_log import Entry, EventLog
+from failslow.runlog.event_log import Entry
 
 log = structlog.get_logger()
 
@@ -33,16 +31,13 @@ _MAX_SECONDS_LEFT = 100 * 365 * 86_400
 class Reporter:
     def __init__(
         self,
-        job: Job,
-        state: ControllerState,
-        membership: NodeMembership,
+        context: Context,
         pace: Pace,
         mitigation: Mitigation,
         console: Console,
-        event_log: EventLog,
         annotator: Annotator,
     ) -> None:
-        self._job, self._state, self._membership = job, state, membership
+        self._job, self._state, self._membership, event_log = context
         self._pace, self._mitigation, self._console = pace, mitigation, console
         self._log_folder, self._annotator = str(event_log.folder), annotator
         self._recovery_watch = RecoveryWatch()
@@ -62,7 +57,7 @@ class Reporter:
         step_ms, total = self._pace.step_ms, trainer_info.total_steps if trainer_info else None
         tokens, loss = (latest.tokens, latest.loss) if latest else (None, None)
         # A script may give any number as its first or its last step.
-        step = min(max(state.step, 0), MAX_COUNT)
+        step = min(max(state.progress.step, 0), MAX_COUNT)
         total = total if total and 0 < total < MAX_COUNT else None
         seconds_left = max(0, total - step) * step_ms / 1000 if total and step_ms else math.inf
         # A script may run without making any step that failslow can see.
@@ -73,8 +68,8 @@ class Reporter:
         )
         good_step, episodes = self._last_good_step(), self._mitigation.episodes
         at_risk = None if good_step is None else max(0, step - good_step)
-        copied = state.copied_snapshot.step if state.copied_snapshot else 0
-        node_step = None if good_step is None else max(state.saved_step, copied)
+        copied = state.good.copied_snapshot.step if state.good.copied_snapshot else 0
+        node_step = None if good_step is None else max(state.good.saved_step, copied)
         node_risk = None if node_step is None else max(0, step - node_step)
         recoveries = self._recovery_watch.recoveries
         at_fault = (self._annotator.at_fault(each, MAX_NAMED_RANKS) for each in episodes)
@@ -86,10 +81,10 @@ class Reporter:
             step=step,
             total_steps=total,
             layout=state.topology,
-            layers=state.plan.layers,
-            micro_batches=state.plan.micro_batches,
-            placement=state.plan.placement,
-            held=state.operator_pinned,
+            layers=state.plans.current.layers,
+            micro_batches=state.plans.current.micro_batches,
+            placement=state.plans.current.placement,
+            held=state.planner.pinned,
             loss=loss,
             loss_finite=loss is None or math.isfinite(loss),
             step_ms=step_ms,
@@ -101,7 +96,7 @@ class Reporter:
             log_folder=self._log_folder,
             devices=tuple(dict.fromkeys(each for located in at_fault for each in located)),
             commands=self._commands,
-            saved_step=None if good_step is None else state.saved_step,
+            saved_step=None if good_step is None else state.good.saved_step,
             last_good_step=good_step,
             steps_at_risk=at_risk,
             seconds_at_risk=None if at_risk is None else at_risk * (step_ms or 0) / 1000,
@@ -120,7 +115,7 @@ class Reporter:
     def values(self, status: Status) -> dict[str, str | bytes]:
         """The keys that are there to be read."""
         state, trainer_info, latest = self._state, self._state.trainer_info, self._pace.latest
-        restarting = state.active and state.active.action in RESTARTS
+        restarting = state.plans.request and state.plans.request.action in RESTARTS
         stop = int(state.order.stop)
         if restarting and state.order.launch and not stop:
             source = "memory" if state.moving else state.order.launch.resume.source
@@ -130,7 +125,7 @@ class Reporter:
             keys.WORKERS: self._workers_json(status),
             keys.TERMINATE: stop,
             keys.TRAINLOG_DIR: self._log_folder,
-            keys.TOTAL_NUM_LAYERS: sum(state.plan.layers) or None,
+            keys.TOTAL_NUM_LAYERS: sum(state.plans.current.layers) or None,
             keys.GLOBAL_BATCH_SIZE: trainer_info.global_batch_size if trainer_info else None,
             keys.MICRO_BATCH_SIZE: trainer_info.micro_batch_size if trainer_info else None,
             keys.FINISHED: 1 if state.job_state in (JobState.FINISHING, JobState.ENDED) else None,
@@ -161,7 +156,11 @@ class Reporter:
 
     def _last_good_step(self) -> int | None:
         state = self._state
-        return state.last_good_step if state.capabilities.uses_folder or state.snapshot else None
+        return (
+            state.good.newest_step
+            if state.capabilities.uses_folder or state.good.snapshot
+            else None
+        )
 
     def _survey(self, now: float, slow: bool) -> None:
         """It looks at every node, so it is not done in every turn."""

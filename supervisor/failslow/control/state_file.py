@@ -10,10 +10,18 @@ from pydantic import BaseModel
 from failslow.config.job import Job
 from failslow.config.script import argument
 from failslow.control.recovery import resume as resuming
-from failslow.control.recovery.inheritance import Inheritance
-from failslow.control.state import ControllerState, RunState
+from failslow.control.run_state import RunState
+from failslow.control.state import (
+    ControllerState,
+    GoodState,
+    Inheritance,
+    PlannerMemory,
+    Plans,
+    Progress,
+)
 from failslow.errors import UserError
 from failslow.protocol.capabilities import TrainerInfo, expected_trainer
+from failslow.protocol.layout import choose_layout
 from failslow.protocol.orders import Order, RunIdentity
 from failslow.protocol.snapshots import SnapshotId
 from failslow.storage.checkpoints import TRACKER, CheckpointStore
@@ -66,10 +74,13 @@ def first_state(job: Job, store: CheckpointStore, run_name: str, now: float) -> 
     steps = [step for step in steps if found.tracked_step is None or step <= found.tracked_step]
     manifest = next(filter(None, map(store.manifest, steps)), None)
     saved = earlier.plan if earlier else manifest.plan if manifest else Plan()
-    run, found.new_run = _name_run(job, store, found, bool(earlier and earlier.new_run))
+    run, new_run = _name_run(job, store, found, bool(earlier and earlier.new_run))
     # Checkpoints that were copied without the fence must not seem newer than what follows them.
     used = [earlier.moved_generation if earlier else 0, manifest.generation if manifest else 0]
     used += (each.generation for each in found.beyond_tracker)
+    saved_step = resuming.loaded_step(store, max(steps, default=0), found.asked_step)
+    found = found.model_copy(update={"new_run": new_run})
+    home, held = (earlier.home, earlier.held) if earlier else (None, False)
     return ControllerState(
         # Surviving nodes compare serials, so a new supervisor must not count from 0 again.
         order=Order(
@@ -79,16 +90,14 @@ def first_state(job: Job, store: CheckpointStore, run_name: str, now: float) -> 
             folder_token=token,
             snapshot_key=secrets.token_hex(32),
         ),
-        inheritance=found,
-        moved_generation=max(used),
         entered_at=now,
-        plan=plan_to_resume(saved, expected),
-        healthy_plan=earlier.home if earlier else None,
-        operator_pinned=bool(earlier and earlier.held),
+        nnodes=choose_layout(job).nnodes,
         expected=expected,
         trainer_info=expected if expected.capabilities.known_ahead else None,
-        saved_step=resuming.loaded_step(store, max(steps, default=0), found.asked_step),
-        reason="resume" if manifest else "start",
+        plans=Plans(current=plan_to_resume(saved, expected)),
+        progress=Progress(reason="resume" if manifest else "start", moved_generation=max(used)),
+        planner=PlannerMemory(healthy_plan=home, pinned=held),
+        good=GoodState(inheritance=found, saved_step=saved_step),
     )
 
 

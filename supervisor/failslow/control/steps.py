@@ -1,5 +1,6 @@
-"""Join the nodes' summaries into whole steps, in order and once each."""
+"""Join the nodes' summaries into whole steps, in order and once each, and follow their pace."""
 
+import collections
 import dataclasses
 import statistics
 
@@ -21,6 +22,7 @@ _MAX_WAITING_SUMMARIES = 20_000
 _MAX_WAITING_STEPS = 500
 # Longer than a node waits for its own ranks.
 _PATIENCE_SECONDS = 5
+_RECENT_STEPS = 20
 
 
 class StepJoiner:
@@ -48,10 +50,8 @@ class StepJoiner:
         noted = self._micro_batches.items()
         self._micro_batches = {s: c for s, c in noted if not trainer_info.shift_problem(c)}
         if trainer_info.topology != self._topology:
-            self._topology, self.table = (
-                trainer_info.topology,
-                CommunicatorTable(trainer_info.topology),
-            )
+            self._topology = trainer_info.topology
+            self.table = CommunicatorTable(self._topology)
 
     def rule_out_shifts(self, even: tuple[int, ...]) -> None:
         self.plan = dataclasses.replace(self.plan, micro_batches=even)
@@ -73,8 +73,8 @@ class StepJoiner:
         """Call on a node's status. Its summaries come before that, so it has no more to send."""
         return list(map(self._join, self._steps.check(node, now)))
 
-    def flush(self, through: float = float("inf")) -> list[FinishedStep]:
-        return list(map(self._join, self._steps.flush(through)))
+    def flush(self) -> list[FinishedStep]:
+        return list(map(self._join, self._steps.flush()))
 
     def _join(self, by_node: dict[int, StepSummary]) -> FinishedStep:
         parts = list(by_node.values())
@@ -104,3 +104,36 @@ class StepJoiner:
         not_finite = tuple(sorted(rank for part in parts for rank in part.not_finite))
         copy_rate = max(part.copy_rate for part in parts)
         return FinishedStep(measured, loss, first.tokens, ended_at, whole, not_finite, copy_rate)
+
+
+class Pace:
+    """The run's recent speed, and how long it paused when a plan last changed."""
+
+    def __init__(self) -> None:
+        self._recent: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
+        self.latest: FinishedStep | None = None
+        self.quickest_ms: float | None = None
+        self.pause_ms = 0.0
+        self.ranks: np.ndarray | None = None
+        """Each rank's latest measurements. On a GPU, most steps bring no new times."""
+
+    def add(self, step: FinishedStep) -> None:
+        self.pause_ms = 0.0
+        if self.latest and self.latest.measured.generation != step.measured.generation:
+            gap_ms = (step.ended_at - self.latest.ended_at) * 1000
+            # A new plan's step may be much quicker than the old one's.
+            self.pause_ms = max(0, gap_ms - min(self.step_ms or 0, step.measured.time_ms))
+        self.latest, time_ms = step, step.measured.time_ms
+        self.quickest_ms = min(time_ms, self.quickest_ms or time_ms)
+        if (rows := step.measured.ranks) is not None:
+            rows = rows.copy()
+            if self.ranks is not None and np.array_equal(rows["rank"], self.ranks["rank"]):
+                for name in RANK_ROW.names or ():
+                    np.copyto(rows[name], self.ranks[name], where=np.isnan(rows[name]))
+            self.ranks = rows
+        if step.measured.routine:
+            self._recent.append(time_ms)
+
+    @property
+    def step_ms(self) -> float | None:
+        return statistics.median(self._recent) if self._recent else None

@@ -18,19 +18,21 @@ from failslow.config.redaction import arguments_without_secrets
 from failslow.config.schedulers import MPI_VARIABLES
 from failslow.config.settings import WEBHOOK_VARIABLE, port_range
 from failslow.console import Console
-from failslow.control.state import RunState
+from failslow.control.run_state import RunState
 from failslow.control.state_file import ControllerStart, begin_state
 from failslow.errors import UserError
-from failslow.node import guardian, memory_folder, setup_checks
+from failslow.node import guardian, memory_folder
 from failslow.node.agent import Agent
 from failslow.node.loop import Loop
 from failslow.node.network import claim, has_ipv6, is_free
 from failslow.node.services import Services
+from failslow.node.setup_checks import CPU_TORCH, torch_lacks_cuda
 from failslow.node.uplink import Uplink
 from failslow.node.workers.console_filter import ConsoleFilter
 from failslow.node.workers.environment import base_environment
 from failslow.probe.library import probe_path
 from failslow.protocol.capabilities import expected_capabilities, expected_trainer
+from failslow.protocol.layout import choose_layout
 from failslow.runlog import folder as log_folders
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import require_writable
@@ -87,12 +89,8 @@ def supervise(job: Job) -> NoReturn:
 
 
 def _check_node(job: Job) -> None:
-    if (
-        job.device == "cuda"
-        and expected_capabilities(job).hooked
-        and setup_checks.torch_lacks_cuda()
-    ):
-        raise UserError(setup_checks.CPU_TORCH)
+    if job.device == "cuda" and expected_capabilities(job).hooked and torch_lacks_cuda():
+        raise UserError(CPU_TORCH)
     require_writable(job.logdir, "--logdir")
     if identity := job.model_identity():
         CheckpointStore(job.ckpt_dir).check_model(identity)
@@ -159,7 +157,7 @@ def _host_control_plane(
         raise
     earlier = RunState.load(store)
     # The other nodes of an unfinished run may still be there, writing to folders of its name.
-    if earlier and not earlier.ended and earlier.nnodes == job.nnodes > 1:
+    if earlier and not earlier.ended and earlier.nnodes == choose_layout(job).nnodes > 1:
         run_name = earlier.run_name
     else:
         run_name = log_folders.new_run_name(job.logdir)

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from failslow.config.job import Job
 from failslow.protocol.actions import REFUSABLE, Action
+from failslow.protocol.layout import choose_layout
 from failslow.protocol.message import Message
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan, ShiftLimits, even_split
@@ -95,7 +96,7 @@ def expected_capabilities(job: Job) -> Capabilities:
 
 def expected_trainer(job: Job) -> TrainerInfo:
     """As far as the command line tells."""
-    topology, capabilities = job.topology, expected_capabilities(job)
+    topology, capabilities = choose_layout(job).topology, expected_capabilities(job)
     if not (trainer := job.trainer):
         return TrainerInfo(topology=topology, capabilities=capabilities)
     micro_batches = trainer.global_batch_size // trainer.micro_batch_size

@@ -72,6 +72,7 @@ class Resume(Message):
 
 class Launch(Message):
     generation: int
+    nnodes: int
     topology: Topology
     """As the workers report it. Until they have, that of the last launch or of the command line."""
     plan: Plan

@@ -13,13 +13,10 @@ from typing import Any
 from failslow import __version__
 from failslow.config import redaction
 from failslow.config.job import Job
+from failslow.protocol.layout import choose_layout
 from failslow.storage.files import write_atomically
 
 FORMAT = 1
-# Programs import these from here.
-HIDDEN = redaction.HIDDEN
-without_secrets = redaction.without_secrets
-arguments_without_secrets = redaction.arguments_without_secrets
 
 
 def timestamp(seconds: float) -> str:
@@ -42,7 +39,7 @@ def node_folder(logdir: Path, run_name: str, node: int) -> Path:
 def describe(job: Job) -> dict[str, Any]:
     """The resolved settings, fit to be shown."""
     return job.model_dump(mode="json", exclude={"notes", "topology"}) | {
-        "layout": job.topology.as_layout(),
+        "layout": choose_layout(job).topology.as_layout(),
         "settings": redaction.settings_without_secrets(job.settings),
         "trainer": job.trainer and redaction.settings_without_secrets(job.trainer),
         "script": redaction.script_without_secrets(job.script),

@@ -1,17 +1,15 @@
 """Start and end the drills that an operator asks for."""
 
-from failslow.config.job import Job
-from failslow.control.state import ControllerState
+from failslow.control.context import Context
 from failslow.errors import Refusal
 from failslow.protocol import events
 from failslow.protocol.orders import Drill
 from failslow.protocol.requests import Request
-from failslow.runlog.event_log import EventLog
 
 
 class DrillSchedule:
-    def __init__(self, job: Job, state: ControllerState, event_log: EventLog) -> None:
-        self._job, self._state, self._event_log = job, state, event_log
+    def __init__(self, context: Context) -> None:
+        self._job, self._state, _, self._event_log = context
 
     def expire(self, now: float) -> None:
         drills = self._state.drills
@@ -21,7 +19,7 @@ class DrillSchedule:
     def end_on(self, node: int) -> None:
         drills, size = self._state.drills, self._job.nproc_per_node
         kept = [each for each in drills if all(slot // size != node for slot in each[0].slots)]
-        if kept != drills:
+        if len(kept) < len(drills):
             self._set(kept)
 
     def inject(self, request: Request, now: float) -> None:
@@ -40,12 +38,14 @@ class DrillSchedule:
             raise Refusal("A drill needs one rank and a factor up to 100, or two ranks and a speed")
         if is_link and (job.device == "cuda" or not job.settings.probe):
             raise Refusal("Only Gloo's links, with --probe 1, can be slowed. Use tc on a real link")
-        placed = drill.model_copy(update={"slots": tuple(map(state.plan.slot_of, drill.slots))})
+        placed = drill.model_copy(
+            update={"slots": tuple(map(state.plans.current.slot_of, drill.slots))}
+        )
         others = [each for each in state.drills if set(each[0].slots) != set(placed.slots)]
         self._set([*others, (placed, now + request.seconds if request.seconds else None)])
 
     def _set(self, drills: list[tuple[Drill, float | None]]) -> None:
-        self._state.drills = drills
+        self._state.drills = tuple(drills)
         self._state.direct(drills=tuple(drill for drill, _ in drills))
         words = [
             f"slots {list(drill.slots)} at {drill.megabits:g} Mbit/s"
@@ -55,4 +55,6 @@ class DrillSchedule:
         ]
         message = f"Drills: {'; '.join(words) or 'none'}"
         slots = sorted({slot for drill, _ in drills for slot in drill.slots})
-        self._event_log.write(events.DrillsChanged(message, step=self._state.step, slots=slots))
+        self._event_log.write(
+            events.DrillsChanged(message, step=self._state.progress.step, slots=slots)
+        )

@@ -82,15 +82,14 @@ class Mitigation:
         self.advice = ""
         """The latest plan, while a slowdown is open."""
         if job.settings.preflight and not state.generation:
-            self._preflight_id = self._ask_for(preflight_test(job.topology))
+            self._preflight_id = self._ask_for(preflight_test(state.topology))
 
     @property
     def episodes(self) -> tuple[Episode, ...]:
         return self._detector.open_episodes if self._detector else ()
 
     def observe(self, step: Step, allowed: AllowedActions) -> None:
-        trainer_info = self._state.trainer_info
-        topology = self._state.topology
+        trainer_info, topology = self._state.trainer_info, self._state.topology
         workload = Workload(topology)
         if trainer_info:
             workload = _workload_of(topology, trainer_info)
@@ -105,7 +104,9 @@ class Mitigation:
             per_node, noisy_host = self._job.nproc_per_node, self._job.device == "cpu"
             self._detector = Detector(topology, can_test, per_node, noisy_host)
             act = self._job.settings.mitigate == "auto"
-            self._policy = Policy(workload, per_node, act, self._state.healthy_plan, noisy_host)
+            self._policy = Policy(
+                workload, per_node, act, self._state.planner.healthy_plan, noisy_host
+            )
         self._report(self._detector.observe(step), step.step)
         self._steps_since_asked += 1
         awaited = (
@@ -118,22 +119,24 @@ class Mitigation:
             self._state.direct(sample_every_step=self._detector.sample_every_step)
         if self._job.settings.device_timing:
             in_window = self._windows.advance(step.time_ms, slow=bool(self.episodes))
-            self._state.instruct(device_timing=in_window or step.step < self._state.timed_until)
+            self._state.instruct(
+                device_timing=in_window or step.step < self._state.hangs.timed_until
+            )
         if self._job.settings.mitigate == "off":
             return
-        if self._state.operator_pinned != self._operator_pinned:
-            self._operator_pinned = self._state.operator_pinned
+        if self._state.planner.pinned != self._operator_pinned:
+            self._operator_pinned = self._state.planner.pinned
             (self._policy.pin if self._operator_pinned else self._policy.release)()
         if decision := self._policy.observe(step, self.episodes, allowed):
             self._propose(decision, step)
-        self._state.healthy_plan = self._policy.healthy_plan
+        self._state.planner.healthy_plan = self._policy.healthy_plan
 
     def add_timings(self, timings: Timings) -> None:
         state = self._state
         if timings.test_id != state.order.directives.test_id:
             return
         self._timings[timings.rank] = timings
-        if len(self._timings) < self._job.topology.world_size:
+        if len(self._timings) < state.topology.world_size:
             return
         parts, self._timings = self._timings.values(), {}
         # A large job's list of pairs should not travel with every later order.
@@ -150,13 +153,13 @@ class Mitigation:
             verdict = self._detector.judge(result)
             transfers = heapq.nlargest(_MAX_LOGGED_PAIRS, transfers, key=lambda item: item[1])
         else:
-            verdict = judge(result, self._job.nproc_per_node, state.plan)
+            verdict = judge(result, self._job.nproc_per_node, state.plans.current)
         found = "; ".join(verdict.evidence) or "nothing is slow"
         if skipped := _left_out(parts):
             found = " ".join((*(verdict.evidence or ["nothing that was tested is slow."]), skipped))
         tested = (events.Preflight if is_preflight else events.HardwareTested)(
             f"{'Preflight' if is_preflight else 'Hardware test'}: {found}",
-            step=state.step,
+            step=state.progress.step,
             ranks=verdict.slow_ranks,
             links=verdict.slow_pairs,
             matmul_ms={str(rank): round(ms, 3) for rank, ms in result.matmul_ms.items()},
@@ -166,14 +169,16 @@ class Mitigation:
         )
         self._event_log.write(tested, "warning" if verdict.evidence or skipped else "info")
         if self._detector and not is_preflight:
-            self._report(self._detector.observe_test(result), state.step)
+            self._report(self._detector.observe_test(result), state.progress.step)
 
     def request_over(
         self, request: Request, refusal: str | None, out_of_memory: bool, pause_ms: float
     ) -> None:
         state = self._state
+        if request.action == "release" and not refusal:
+            state.planner.pinned = False
         decision = self._decision if request.source == "planner" else None
-        live = state.moved_generation > state.generation
+        live = state.progress.moved_generation > state.generation
         if decision and self._policy:
             self._decision = None
             if refusal:
@@ -184,11 +189,11 @@ class Mitigation:
         elif self._policy:
             self._policy.note_pause(request.action, pause_ms, live)
         if request.source != "planner" and request.change != Plan():
-            state.operator_pinned = True
+            state.planner.pinned = True
         if decision or request.change != Plan():
             reason = request.reason or "the operator asked"
             reverted = bool(decision and decision.revert)
-            self._plan_event(reverted, state.plan, reason, round(pause_ms), request.source)
+            self._plan_event(reverted, state.plans.current, reason, round(pause_ms), request.source)
 
     def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
         if self._policy:
@@ -204,7 +209,7 @@ class Mitigation:
         by: str | None = None,
     ) -> None:
         kind, word = (events.PlanReverted, "Back to") if reverted else (events.PlanApplied, "Now")
-        message, step = f"{word} {_words(plan)}", self._state.step
+        message, step = f"{word} {_words(plan)}", self._state.progress.step
         self._event_log.write(
             kind(message, step=step, reason=reason, plan=plan, pause_ms=pause_ms, by=by)
         )
@@ -223,7 +228,7 @@ class Mitigation:
         for episode in (*episodes, *(costly[name] for name in due)):
             harmless = not (episode.ended or episode.costs_time)
             (self._unwarned.add if harmless else self._unwarned.discard)(episode.detected_step)
-            slots = [self._state.plan.slot_of(rank) for rank in episode.ranks]
+            slots = [self._state.plans.current.slot_of(rank) for rank in episode.ranks]
             kind = events.SlowdownEnded if episode.ended else events.SlowdownDetected
             message = describe(episode) + ("" if episode.ended else f" {advise(episode)}")
             event = kind(message, step=step, slots=slots, episode=episode)

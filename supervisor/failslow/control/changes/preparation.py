@@ -42,10 +42,10 @@ def prepare(
 ) -> Preparation:
     if not state.trainer_info:
         raise Refusal("This script is not known to save and resume, so it is left alone")
-    check(request, state.plan, state.trainer_info)
-    if request.source == "planner" and state.operator_pinned:
+    check(request, state.plans.current, state.trainer_info)
+    if request.source == "planner" and state.planner.pinned:
         raise Refusal("An operator's plan holds until `failslow release`")
-    target = request.applied_to(state.plan)
+    target = request.applied_to(state.plans.current)
     if request.action == "rebalance":
         return Preparation(target)
     if moves_live(job, state, request) and not _shortage(job, state, nodes, target):
@@ -59,7 +59,7 @@ def prepare(
 
 def moves_live(job: Job, state: ControllerState, request: Request) -> bool:
     """If there is room for the state in memory."""
-    target, plan = request.applied_to(state.plan), state.plan
+    target, plan = request.applied_to(state.plans.current), state.plans.current
     only_layers = target.layers != plan.layers and target.placement == plan.placement
     wanted = request.action in RESTARTS and not request.disk and job.settings.move == "live"
     return wanted and only_layers and state.capabilities.moves_live
@@ -73,7 +73,9 @@ def _shortage(
     job: Job, state: ControllerState, nodes: Sequence[NodeStatus], target: Plan
 ) -> str | None:
     tied = bool(state.capabilities.tied_checkpoints)
-    return memory_shortage(nodes, state.topology, state.plan, target, job.device == "cpu", tied)
+    return memory_shortage(
+        nodes, state.topology, state.plans.current, target, job.device == "cpu", tied
+    )
 
 
 def _prepare_restart(
@@ -86,7 +88,9 @@ def _prepare_restart(
         purpose = f"The state cannot wait in memory ({obstacle}), and the disk"
     else:
         return Preparation(target, Stop.HAND_OVER, reason=f"{asked} a memory restart")
-    if (tied := state.capabilities.tied_checkpoints) and target.layers != state.plan.layers:
+    if (
+        tied := state.capabilities.tied_checkpoints
+    ) and target.layers != state.plans.current.layers:
         if shortage := _shortage(job, state, nodes, target):
             raise Refusal(f"Layers can move only through memory, as {tied}, and {shortage}")
     if "save" in refusals:

@@ -1,111 +1,112 @@
-"""The one way in which a plan changes: prepare, agree, transfer, and then commit or abort."""
+"""The one way in which a plan changes: a target is agreed, and then committed or aborted."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
-from failslow.control import transitions
-from failslow.control.state import ControllerState, Reconfiguration
-from failslow.control.transitions import Progress
+from failslow.control.changes.requests import OpenRequests
+from failslow.control.state import ControllerState
 from failslow.measure.step import Step
-from failslow.protocol import events
 from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.orders import Stop
 from failslow.protocol.requests import Request
-from failslow.runlog.event_log import EventLog
 from failslow.topology.split import Plan
 
-Answer = Callable[[Request, str | None, bool], None]
-"""Takes a request, why it was refused if so, and whether memory ran out."""
+_MAX_FALLBACKS = 4
 
 
 class Reconfigurer:
-    """Moves the state's reconfiguration on, and answers its request at the end."""
+    def __init__(self, state: ControllerState, requests: OpenRequests) -> None:
+        self._state, self._plans, self._requests = state, state.plans, requests
 
-    def __init__(self, state: ControllerState, event_log: EventLog, answer: Answer) -> None:
-        self._state, self._event_log, self.answer = state, event_log, answer
-
-    def prepare(self, request: Request) -> None:
-        self._state.reconfiguration = Reconfiguration(request=request)
-
-    def agree(self, target: Plan | None, reason: str) -> None:
-        current = self._advance(Progress.AGREE)
-        current.target = target
-        if not current.request.reason:
-            current.request = current.request.model_copy(update={"reason": reason})
-
-    def transfer(self) -> None:
-        """The old workers have ended, and whichever start next take the target."""
-        if self._state.reconfiguration:
-            self._advance(Progress.TRANSFER)
+    def agree(self, request: Request, target: Plan | None, reason: str) -> None:
+        self._plans.request = request.model_copy(update={"reason": request.reason or reason})
+        self._plans.target = target
 
     def step_finished(self, step: Step, first: bool) -> None:
         """A step under the target proves it. `first` is that of its generation, or of a move."""
-        state = self._state
-        if state.active and state.target == step.plan:
-            shifted = state.active.action == "rebalance" and state.order.stop == Stop.NO
-            if first or shifted:
-                state.adopt(step.plan)
+        plans = self._plans
+        if plans.request and plans.target == step.plan:
+            if first or (plans.request.action == "rebalance" and self._state.order.stop == Stop.NO):
+                # Going back to an earlier plan drops those that came after it.
+                earlier = (*plans.fallbacks, plans.current, step.plan)
+                plans.fallbacks = earlier[: earlier.index(step.plan)][-_MAX_FALLBACKS:]
+                plans.current = step.plan
                 self.commit()
 
     def commit(self) -> None:
-        # Where the workers stay, there is nothing to transfer.
-        self.transfer()
-        request = self._advance(Progress.COMMIT).request
-        self._state.reconfiguration = None
-        self.answer(request, None, False)
+        self._requests.grant(self._close())
 
     def abort(self, reason: str, out_of_memory: bool = False) -> None:
         """The plan in force stays. It also refuses operators' stops, if the job goes on."""
-        state = self._state
-        if state.moving:
-            state.direct(micro_batches=state.plan.micro_batches, move=None)
-        if state.reconfiguration:
-            request = self._advance(Progress.ABORT).request
-            state.reconfiguration = None
-            self.refuse(request, reason, out_of_memory)
-        self.refuse_stops(reason)
+        if self._state.moving:
+            self._state.direct(micro_batches=self._plans.current.micro_batches, move=None)
+        if self._plans.request:
+            self._requests.refuse(self._close(), reason, out_of_memory)
+        self._requests.refuse_stops(reason)
 
-    def drop_ignored_shift(self, info: TrainerInfo) -> None:
-        """A saved shift may date from other arguments, or be ruled out by the first step."""
-        state, own = self._state, info.plan.micro_batches
-        wanted = state.order.directives.micro_batches
-        if wanted and own and (why := info.shift_problem(wanted)):
-            state.plan = replace(state.plan, micro_batches=own)
-            state.direct(micro_batches=own)
-            if state.active and state.active.action == "rebalance":
-                self.abort(f"This job cannot take a rebalance: {why}")
-            elif state.reconfiguration and state.target:
-                state.reconfiguration.target = replace(state.target, micro_batches=own)
+    def fall_back(self) -> Plan:
+        """Returns the plan that is given up."""
+        plans, given_up = self._plans, self._plans.current
+        plans.current, plans.fallbacks = plans.fallbacks[-1], plans.fallbacks[:-1]
+        return given_up
+
+    def learn_trainer(self, info: TrainerInfo) -> None:
+        """Until they have made a step, the workers' word on their plan holds."""
+        state, plans = self._state, self._plans
+        state.trainer_info = info
+        starting = not state.progress.stepped
+        if starting and not plans.target:
+            plans.current = replace(info.plan, placement=state.running_plan.placement)
+        elif starting and plans.target and plans.target.layers != info.plan.layers:
+            self.abort("The workers could not move what they had loaded")
+            plans.current = replace(plans.current, layers=info.plan.layers)
+        self._drop_ignored_shift(info)
 
     def rule_out_shifts(self, info: TrainerInfo) -> None:
         """The workers have made a step, and have run even shares throughout."""
-        state = self._state
-        state.trainer_info = info
-        state.plan = replace(state.plan, micro_batches=info.plan.micro_batches)
-        self.drop_ignored_shift(info)
+        self._state.trainer_info = info
+        self._plans.current = replace(self._plans.current, micro_batches=info.plan.micro_batches)
+        self._drop_ignored_shift(info)
 
-    def refuse_stops(self, reason: str) -> None:
-        state = self._state
-        while state.stops and not state.ending:
-            self.refuse(state.stops.pop(), reason)
+    def adopt_split(self, layers: tuple[int, ...]) -> None:
+        """A new node 0 may have no other word than a snapshot's of where the layers were."""
+        state, known = self._state, self._plans.current.layers
+        # The folder's word comes first, as the snapshot may be from before the last move.
+        from_folder = state.planner.pinned or known != state.expected.plan.layers
+        fits = (len(known), sum(known)) == (len(layers), sum(layers))
+        if not known or (fits and not from_folder):
+            self._plans.current = replace(self._plans.current, layers=layers)
 
-    def postpone(self) -> None:
-        """The next workers cannot take the target. Nodes that have been replaced stay so."""
-        state = self._state
-        if state.active and state.active.nodes:
+    def plan_for_launch(self, own_split: bool) -> Plan:
+        """Where the state dictates the split, the layers move again once it has been loaded."""
+        plans, layers = self._plans, self._state.expected.plan.layers
+        plan = plans.target or plans.current
+        if not own_split or plan.layers == layers:
+            return plan
+        if plans.request and plans.request.nodes:  # Nodes that have been replaced stay so.
             self.commit()
-        elif state.active:
-            state.queue.insert(0, self._advance(Progress.PREPARE).request)
-            state.reconfiguration = None
+        elif plans.request:
+            self._requests.add(self._close(), first=True)
+        if self._state.planner.pinned and plans.current.layers not in (layers, ()):
+            back = Request(action="repartition", change=Plan(plans.current.layers))
+            self._requests.add(back, first=True)
+        plans.fallbacks = ()
+        if layers:  # A script says what its own split is once it has started.
+            plans.current = replace(plans.current, layers=layers)
+        return replace(plans.current, layers=layers)
 
-    def refuse(self, request: Request, reason: str, out_of_memory: bool = False) -> None:
-        self._event_log.write(events.RequestRefused(f"Refused: {reason}", reason=reason))
-        self.answer(request, reason, out_of_memory)
+    def _drop_ignored_shift(self, info: TrainerInfo) -> None:
+        """A saved shift may date from other arguments, or be ruled out by the first step."""
+        plans, own = self._plans, info.plan.micro_batches
+        wanted = self._state.order.directives.micro_batches
+        if wanted and own and (why := info.shift_problem(wanted)):
+            plans.current = replace(plans.current, micro_batches=own)
+            self._state.direct(micro_batches=own)
+            if plans.request and plans.request.action == "rebalance":
+                self.abort(f"This job cannot take a rebalance: {why}")
+            elif plans.target:
+                plans.target = replace(plans.target, micro_batches=own)
 
-    def _advance(self, progress: Progress) -> Reconfiguration:
-        current = self._state.reconfiguration
-        assert current
-        current.progress = transitions.checked(
-            transitions.RECONFIGURATION, current.progress, progress
-        )
-        return current
+    def _close(self) -> Request:
+        request, self._plans.request, self._plans.target = self._plans.request, None, None
+        assert request
+        return request

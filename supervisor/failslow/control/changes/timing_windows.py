@@ -2,8 +2,6 @@
 
 from dataclasses import dataclass
 
-STEPS_TIMED_AFTER_A_HANG = 200
-
 
 @dataclass(frozen=True)
 class _Span:

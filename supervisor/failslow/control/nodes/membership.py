@@ -1,4 +1,4 @@
-"""Which agent is which node, which are spare, and which have gone silent."""
+"""Which agent is which node, which are spare, and which are dead or silent: see `absent`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from failslow.config.job import Job
 from failslow.config.redaction import argument_differences, training_arguments
 from failslow.protocol.capabilities import expected_capabilities
-from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus
+from failslow.protocol.reports import HEARTBEAT_SECONDS, NodeStatus, Workers
 from failslow.topology.placement import Device, Location, devices_in_slots
 from failslow.topology.split import Plan
 
@@ -43,13 +43,15 @@ def _location(status: NodeStatus, local_slot: int, rank: int) -> Location:
 
 
 class NodeMembership:
-    def __init__(self, job: Job, host_agent: str, members: tuple[str, ...], now: float) -> None:
+    def __init__(
+        self, job: Job, nnodes: int, host_agent: str, members: tuple[str, ...], now: float
+    ) -> None:
         self._job, self._host_agent = job, host_agent
         self._fingerprint, self._arguments = job.fingerprint(), job.comparable_arguments()
         self._agents: dict[str, _Agent] = {}
         self._outsiders: set[str] = set()
         self._counting_from = now
-        self.members = list(members or [host_agent] + [""] * (job.nnodes - 1))
+        self.members = list(members or [host_agent] + [""] * (nnodes - 1))
         """Agent ids by node rank; empty for a vacancy."""
         self._member_ids = set(self.members)
         self.dismissed: dict[str, tuple[int, str]] = {}
@@ -77,10 +79,17 @@ class NodeMembership:
     def statuses(self) -> list[NodeStatus | None]:
         return [self.status(node) for node in range(len(self.members))]
 
+    def heard(self) -> list[NodeStatus]:
+        return [status for status in self.statuses() if status]
+
+    def workers(self, generation: int) -> list[Workers | None]:
+        """By node; None where that generation has not been heard of."""
+        latest = (status and status.workers for status in self.statuses())
+        return [each if each and each.generation == generation else None for each in latest]
+
     def devices(self) -> tuple[Device, ...]:
         """By slot. Empty until every member has been heard."""
-        statuses = [status for status in self.statuses() if status]
-        if len(statuses) < len(self.members):
+        if len(statuses := self.heard()) < len(self.members):
             return ()
         slots = range(self._job.nproc_per_node)
         return devices_in_slots((each.host, _gpu(each, i)) for each in statuses for i in slots)

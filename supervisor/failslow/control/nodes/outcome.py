@@ -1,6 +1,6 @@
 """Read from the nodes' statuses how a generation has ended. None stands for a node not heard."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from failslow.control.state import ControllerState, Divergence
 from failslow.measure.step import Communicator
@@ -27,8 +27,9 @@ def orderly_stop(nodes: Nodes, state: ControllerState) -> Stopped | None:
     whole = len(stops) == len(nodes)
     stopped = max(stops, key=lambda each: each.problem) if whole else secured_state(nodes)
     # Workers that were told to stop may all have died right after their save.
-    if not stopped and state.order.stop and state.stepped and state.saved_step >= state.step:
-        return Stopped(step=state.saved_step, state="disk")
+    saved, progress = state.good.saved_step, state.progress
+    if not stopped and state.order.stop and progress.stepped and saved >= progress.step:
+        return Stopped(step=saved, state="disk")
     if stopped and stopped.finished and not state.capabilities.exits_after_training:
         # A script may have been in the middle of its work after training, such as an export.
         return stopped if whole and not any(node and node.alive for node in nodes) else None
@@ -66,19 +67,23 @@ def _exits(nodes: Nodes) -> list[Failure]:
     return [each for node in heard for each in node.exited + (() if together else node.left_early)]
 
 
+def late_for_a_call(
+    rows: Iterable[Sequence[int]], communicators: Mapping[int, Communicator]
+) -> tuple[int, ...]:
+    positions = [Position(*row) for row in rows if len(row) == len(Position._fields)]
+    return late_ranks(positions, communicators)
+
+
 def awaited_ranks(nodes: Nodes, communicators: Mapping[int, Communicator]) -> tuple[int, ...]:
     """Those of a script that their peers wait for in a call."""
     heard = [node.positions for node in nodes if node and node.positions is not None]
-    if len(heard) < len(nodes):
-        return ()
-    rows = (row for positions in heard for row in positions if len(row) == len(Position._fields))
-    return late_ranks([Position(*row) for row in rows], communicators)
+    rows = (row for positions in heard for row in positions)
+    return late_for_a_call(rows, communicators) if len(heard) == len(nodes) else ()
 
 
-def awaited_exit(nodes: Nodes, communicators: Mapping[int, Communicator]) -> Failure | None:
-    """A rank that has exited, though its peers wait for it."""
-    late = awaited_ranks(nodes, communicators)
-    return next((each for each in _exits(nodes) if each.rank in late), None)
+def exited_rank_is_awaited(nodes: Nodes, communicators: Mapping[int, Communicator]) -> bool:
+    exited = {each.rank for each in _exits(nodes)}
+    return bool(exited and exited.intersection(awaited_ranks(nodes, communicators)))
 
 
 def blame_early_exit(nodes: Nodes) -> Nodes:

@@ -5,20 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from failslow.config.job import Job
-from failslow.control.changes.timing_windows import STEPS_TIMED_AFTER_A_HANG
 from failslow.control.nodes.deadlines import Deadlines
 from failslow.control.nodes.membership import NodeMembership
-from failslow.control.nodes.outcome import awaited_ranks, first_exit
+from failslow.control.nodes.outcome import (
+    awaited_ranks,
+    exited_rank_is_awaited,
+    first_exit,
+    late_for_a_call,
+)
 from failslow.control.state import ControllerState
 from failslow.measure.step import Communicator
-from failslow.probe.monitor import Position
-from failslow.probe.stall import late_ranks
 from failslow.protocol import events
 from failslow.protocol.reports import Workers
 from failslow.runlog.event_log import EventLog
 from failslow.topology.placement import with_locations
 
 _WRITING_STATE = ("save", "handover")
+_STEPS_TIMED_AFTER_A_HANG = 200
+# A call that an exited rank never made is given this long to turn out harmless.
+_STRANDED_SECONDS = 10
 
 
 class Watchdog:
@@ -38,11 +43,20 @@ class Watchdog:
         self._overdue = self._advice = ""
         self._warned_of_hang = self._saving = False
 
+    def launched(self, now: float) -> None:
+        self._state.hangs.suspicion = ""
+        self.deadlines.restart(now)
+
+    def stranded(self, workers: Sequence[Workers | None], now: float) -> bool:
+        """They wait for a rank that has exited."""
+        quiet = self.deadlines.quiet(now) > _STRANDED_SECONDS
+        return quiet and exited_rank_is_awaited(workers, self._communicators())
+
     def look(self, workers: Sequence[Workers | None], now: float) -> Literal["lost", "hang"] | None:
         state, heard = self._state, [each for each in workers if each]
         assert state.order.launch
         capabilities = state.capabilities
-        hooked = capabilities.resumes or bool(state.snapshot)
+        hooked = capabilities.resumes or bool(state.good.snapshot)
         finished = all(each and each.stopped and each.stopped.finished for each in workers)
         if finished and not capabilities.exits_after_training:
             # Nothing tells how long the script's work after its training loop should take.
@@ -56,8 +70,13 @@ class Watchdog:
         phases = phases or {start_up}
         self.deadlines.observe(activity, phases, now)
         # A script's own saves are known only as a phase.
-        if not capabilities.uses_folder and self._saving and "save" not in phases and state.stepped:
-            state.durable_at = now
+        if (
+            not capabilities.uses_folder
+            and self._saving
+            and "save" not in phases
+            and state.progress.stepped
+        ):
+            state.hangs.script_saved_at = now
         self._saving = "save" in phases
 
         # A silent agent whose workers still train has only lost its line to Redis.
@@ -97,7 +116,7 @@ class Watchdog:
 
     def _has_waited_enough(self, phases: set[str], now: float) -> bool:
         """For workers that may only be busy. They get the time of their most patient phase."""
-        deadlines, kills = self.deadlines, self._state.hang_kills
+        deadlines, hangs = self.deadlines, self._state.hangs
         limit, phase = max((self._kill_after(phase, now), phase) for phase in phases)
         flag = "--hang-timeout" if phase == "step" else "--phase-timeout"
         if deadlines.quiet(now) <= limit:
@@ -105,7 +124,8 @@ class Watchdog:
             advice = f"The workers will be killed after {limit:.0f} s. {flag} sets another time"
             self._warn_once(phase if late else None, now, advice, [])
             return False
-        kills[self._place(phase)] = kills.get(self._place(phase), 0) + 1
+        place = self._place(phase)
+        hangs.kills = {**hangs.kills, place: hangs.kills.get(place, 0) + 1}
         self._overdue = self._no_progress(phase, now)
         self._advice = f". If the job was only busy, give a longer {flag}"
         return True
@@ -114,20 +134,21 @@ class Watchdog:
         state, launch = self._state, self._state.order.launch
         assert launch
         unshared = not launch.shared_checkpoints and state.capabilities.uses_folder
-        unshared &= not state.snapshot
-        if not state.stepped:
+        unshared &= not state.good.snapshot
+        if not state.progress.stepped:
             # The state that the workers began with is kept until they have made a step.
             at_risk = 0.0
         elif phase in _WRITING_STATE or unshared:
             # They hold the only copy, and new workers would meet the same storage.
             at_risk = math.inf
         else:
-            at_risk = now - self.deadlines.quiet(now) - state.durable_at
-        kills = state.hang_kills.get(self._place(phase), 0)
+            safe_at = max(state.good.durable_at, state.hangs.script_saved_at or -math.inf)
+            at_risk = now - self.deadlines.quiet(now) - safe_at
+        kills = state.hangs.kills.get(self._place(phase), 0)
         return self.deadlines.kill_after(phase, at_risk, kills)
 
     def _place(self, phase: str) -> str:
-        return f"{phase} after step {self._state.step}"
+        return f"{phase} after step {self._state.progress.step}"
 
     def _no_progress(self, phase: str, now: float) -> str:
         phase = "a live move or a memory restart" if phase == "handover" else phase
@@ -146,13 +167,12 @@ class Watchdog:
         blame = f"rank(s) {ranks} had been suspended"
         if not ranks:
             rows = (row for each in found for row in each.positions)
-            positions = [Position(*row) for row in rows if len(row) == len(Position._fields)]
-            ranks = list(late_ranks(positions, self._communicators()))
+            ranks = list(late_for_a_call(rows, self._communicators()))
             blame = f"rank(s) {ranks} did not enter the call that their peers wait in"
         if not ranks:
-            self._state.timed_until = self._state.step + STEPS_TIMED_AFTER_A_HANG
+            self._state.hangs.timed_until = self._state.progress.step + _STEPS_TIMED_AFTER_A_HANG
         story = f"{self._overdue}: {blame if ranks else 'no rank stands out'}"
         story = with_locations(story, self._membership.locate(ranks, self._state.running_plan))
         stacks = f"stacks are in {self._event_log.folder.name[:-1]}*"
-        self._state.suspicion = f"{story} ({stacks}){self._advice}"
-        self._event_log.write(events.HangDetected(self._state.suspicion, ranks=ranks))
+        self._state.hangs.suspicion = f"{story} ({stacks}){self._advice}"
+        self._event_log.write(events.HangDetected(self._state.hangs.suspicion, ranks=ranks))

@@ -5,12 +5,14 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
 
-from failslow.control.recovery import resume as resuming
-from failslow.control.state import ControllerState, RunState
+from failslow.control.context import Context
+from failslow.control.recovery.good_state import GoodStateTracker
+from failslow.control.recovery.resume import StartingPoint, choose_state
+from failslow.control.run_state import RunState
+from failslow.control.state import ControllerState
 from failslow.protocol import events
 from failslow.protocol.orders import Resume
 from failslow.protocol.snapshots import SnapshotId
-from failslow.runlog.event_log import EventLog
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.system.background import Background
 
@@ -19,16 +21,6 @@ _QUICK_ANSWER_SECONDS = 0.2
 _BLOCKED_SECONDS = 10
 _CLOSE_SECONDS = 5
 _REMEMBERED_CHECKPOINTS = 16
-
-
-@dataclass(frozen=True)
-class StartingPoint:
-    generation: int
-    resume: Resume
-    own_split: bool = False
-    """Only the script's own split can start from it."""
-    saved_step: int = 0
-    """That of the checkpoint which is loaded, or which a snapshot has been preferred to."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +44,13 @@ class CheckpointFolder:
 
     def __init__(
         self,
-        state: ControllerState,
-        event_log: EventLog,
+        context: Context,
+        good: GoodStateTracker,
         store: CheckpointStore,
         background: Background,
     ) -> None:
-        self._state, self._event_log = state, event_log
+        self._state, self._event_log = context.state, context.event_log
+        self._storage, self._good = context.state.storage, good
         self._store, self._background = store, background
         self._search: Future[StartingPoint] | None = None
         self._check: Future[list[int] | None] | None = None
@@ -71,14 +64,12 @@ class CheckpointFolder:
     def starting_point(
         self, least_generation: int, snapshot: Resume | None, now: float
     ) -> StartingPoint | None:
-        """`snapshot`, unless a checkpoint is newer. None until the disk has answered well.
-
-        Raises NothingToResume.
-        """
-        state = self._state
+        """None until the disk has answered well. Raises NothingToResume."""
         if not self._search:
             self._searched_at = now
-            find = partial(self._find, least_generation, snapshot, state.model_copy())
+            find = partial(
+                self._find, least_generation, snapshot, self._state.model_copy(deep=True)
+            )
             self._search = self._background.submit(find, _QUICK_ANSWER_SECONDS)
         if not self._search.done():
             if now - self._searched_at > _BLOCKED_SECONDS:
@@ -90,7 +81,7 @@ class CheckpointFolder:
         except OSError as error:
             self.cannot_read(str(error), now)
             return None
-        state.damaged = None
+        self._storage.damaged = None
         # The nodes may have changed since the search began.
         same_choice = point.resume == snapshot or (
             not point.resume.snapshot and point.saved_step >= (snapshot.step if snapshot else 0)
@@ -98,75 +89,84 @@ class CheckpointFolder:
         return point if same_choice and point.generation >= least_generation else None
 
     def cannot_read(self, problem: str, now: float) -> None:
-        state = self._state
-        state.unreadable_since, state.not_before = state.unreadable_since or now, now + 1
+        storage = self._storage
+        storage.unreadable_since, storage.retry_at = storage.unreadable_since or now, now + 1
         self.warn(events.StorageFailed(f"Waiting for the checkpoint folder: {problem}"))
-        state.storage_problem = problem
+        storage.problem = problem
+
+    def found_damaged(self, step: int, how: str) -> None:
+        self._storage.damaged = (step, how)
+
+    def first_step_made(self) -> None:
+        self._storage.unreadable_since = None
 
     def saved(self, event: events.CheckpointSaved, now: float) -> None:
-        state, launch = self._state, self._state.order.launch
+        storage, launch = self._storage, self._state.order.launch
         self._event_log.write(event)
         self._check = None  # It may have looked before this save.
         if launch and launch.shared_checkpoints and isinstance(event.step, int):
-            state.saved_step, state.durable_at, state.checkpoints_gone = event.step, now, False
-            state.checkpoints = [event.step, *state.checkpoints[:_REMEMBERED_CHECKPOINTS]]
-        if state.storage_problem:
-            state.storage_problem = ""
+            self._good.saved(event.step, now)
+            storage.checkpoints_gone = False
+            storage.checkpoints = (event.step, *storage.checkpoints[:_REMEMBERED_CHECKPOINTS])
+        if storage.problem:
+            storage.problem = ""
             message = "Checkpoints are being saved again"
             self._event_log.write(events.StorageRestored(message, step=event.step))
 
     def warn(self, event: events.CheckpointFailed | events.StorageFailed) -> None:
         """Every failed save is logged, but only the first trouble is shown."""
-        if not self._state.storage_problem:
+        if not self._storage.problem:
             self._event_log.write(event)
         elif isinstance(event, events.CheckpointFailed):
             self._event_log.write(event, "quiet")
-        self._state.storage_problem = event.message
+        self._storage.problem = event.message
 
-    def tend(self, run_state: RunState, now: float) -> None:
+    def tend(self, now: float) -> None:
         """Keep the run's own files in the folder, and have a deleted checkpoint saved again."""
         if self._check and not self._check.done():
             return
         if self._check and not self._check.exception():
             if (steps := self._check.result()) is not None:
                 self._note_checkpoints(steps)
-        self._check, wishes = None, self._wishes(run_state)
+        self._check, wishes = None, self._wishes()
         if wishes != self._checked or now - self._checked_at > _CHECK_SECONDS:
             self._checked, self._checked_at = wishes, now
             self._check = self._background.submit(partial(self._restore, wishes))
 
-    def close(self, run_state: RunState) -> None:
-        self._background.submit(partial(run_state.save, self._store))
-        wishes = self._wishes(run_state)
+    def close(self) -> None:
+        wishes = self._wishes()
+        self._background.submit(partial(wishes.run_state.save, self._store))
         if self._state.order.exit_code == 0:
-            wishes = replace(wishes, saved_step=max(wishes.saved_step, self._state.saved_in_parts))
+            wishes = replace(
+                wishes, saved_step=max(wishes.saved_step, self._state.good.saved_in_parts)
+            )
         self._background.submit(partial(self._tidy_snapshots, wishes))
         self._background.flush(_CLOSE_SECONDS)
 
-    def _wishes(self, run_state: RunState) -> _Wishes:
+    def _wishes(self) -> _Wishes:
         state, order = self._state, self._state.order
         storing = {order.store.snapshot.step} if order.store else set()
         return _Wishes(
             state.generation,
-            run_state,
+            RunState.of(state),
             order.run.id,
             order.folder_token,
-            state.saved_step if state.generation else 0,
-            state.started_after if state.stepped else None,
-            frozenset(state.inheritance.stored_steps) - storing,
-            frozenset(state.passed_over),
+            state.good.saved_step if state.generation else 0,
+            state.progress.started_after if state.progress.stepped else None,
+            frozenset(state.good.inheritance.stored_steps) - storing,
+            state.good.passed_over,
         )
 
     def _note_checkpoints(self, steps: list[int]) -> None:
         state = self._state
-        state.checkpoints = [step for step in steps if step <= state.saved_step]
-        del state.checkpoints[_REMEMBERED_CHECKPOINTS:]
+        known = tuple(step for step in steps if step <= state.good.saved_step)
+        self._storage.checkpoints = known[:_REMEMBERED_CHECKPOINTS]
         if steps or not (self._checked and self._checked.saved_step):
             return
-        state.checkpoints_gone = True
-        if state.saved_step and state.stepped and not state.storage_problem:
+        state.storage.checkpoints_gone = True
+        if state.good.saved_step and state.progress.stepped and not state.storage.problem:
             state.direct(save_id=state.order.directives.save_id + 1)
-            state.durable_at = 0
+            self._good.checkpoints_lost()
             problem = f"The checkpoints in {self._store.folder} have gone"
             self.warn(events.StorageFailed(f"{problem}. Training goes on, and is saved again"))
 
@@ -179,29 +179,7 @@ class CheckpointFolder:
             store.hand_fence_to(generation)
             self._claimed = generation
             self._name_run(state.order.run.id)
-        if state.saved_step and not (snapshot or store.steps() or store.has_set_aside()):
-            raise OSError(f"the checkpoint of step {state.saved_step} has gone from {store.folder}")
-        if state.damaged and state.damaged[0] in store.steps():
-            resuming.discard(store, *state.damaged, self._event_log)
-        try:
-            capabilities = state.expected.capabilities
-            resume = resuming.choose(capabilities, store, self._event_log, state.replay_from)
-        except resuming.NothingToResume:
-            if not snapshot or snapshot.step < max(store.steps_in_parts(), default=0):
-                raise
-            resume = Resume()
-        saved = resuming.loaded_step(store, resume.step, state.inheritance.asked_step)
-        if snapshot and not state.outdates(saved, snapshot.step):
-            return StartingPoint(generation, snapshot, saved_step=saved)
-        if (
-            resume.source == "nothing"
-            and state.inheritance.stored_steps
-            and not state.furthest_step
-        ):
-            resuming.refuse_to_start_over(store, [each.step for each in state.passed_over])
-        # Fresh weights depend on the split, and so may what Megatron has saved alone.
-        ours = resume.source == "disk" and store.read_manifest(resume.step)
-        return StartingPoint(generation, resume, own_split=not ours, saved_step=saved)
+        return choose_state(state, snapshot, generation, store, self._event_log)
 
     def _name_run(self, run: str) -> None:
         if self._store.run_id() != run:

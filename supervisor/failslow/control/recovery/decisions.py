@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from failslow.config.job import DEFAULT_MAX_RESTARTS, Job
-from failslow.control.state import ControllerState, Divergence
+from failslow.control.state import MAX_FAILED_STARTS, ControllerState, Divergence
 from failslow.protocol.orders import Resume
 from failslow.protocol.reports import Failure, Stopped
 
@@ -32,10 +32,8 @@ class FollowUp:
     checkpoint_damaged: bool = False
     checkpoint_unreadable: bool = False
     snapshot_damaged: bool = False
-    snapshot_suspect: bool = False
-    """It was loaded, and then no step could be made."""
-    snapshot_fails: bool = False
-    """Another try would end the same way."""
+    failed_starts: int = 0
+    """The snapshot was loaded, and then no step could be made. It counts so many times."""
     replays_from: int | None = None
     """The job goes back to the checkpoint of this step, past all later states."""
     swaps_drained_nodes: bool = False
@@ -44,30 +42,26 @@ class FollowUp:
 
 
 def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> FollowUp:
-    launch, ending = state.order.launch, state.ending
+    launch, ending, progress = state.order.launch, state.requests.ending, state.progress
     assert launch
-    saved = f" at step {state.step}"
+    saved = f" at step {progress.step}"
     if stopped.state == "disk" and launch.shared_checkpoints:
         saved += f", saved in {job.ckpt_dir}"
     elif stopped.state == "disk":
         saved += f". To resume, copy every node's {job.ckpt_dir}/parts into one folder"
-    resumes = state.capabilities.resumes
+    capabilities, divergence = state.capabilities, state.failures.divergence
     if stopped.problem:
-        problem = f"Step {state.step} could not be saved: {stopped.problem}"
+        problem = f"Step {progress.step} could not be saved: {stopped.problem}"
         if not ending:
             return replace(_count(job, state, problem), refusal=problem)
         # Orchestrators start a job again after 128 + N, which an operator's stop must not do.
-        code = 1 if resumes or not ending.signal else 128 + ending.signal
+        code = 1 if capabilities.resumes or not ending.signal else 128 + ending.signal
         return FollowUp(f"{ending.reason}. {problem}", code)
-    if stopped.finished and state.divergence and not state.divergence.rolled_back:
-        return FollowUp(divergence_advice(job, state, state.divergence), 1)
+    if stopped.finished and divergence and not divergence.rolled_back:
+        return FollowUp(divergence_advice(job, state, divergence), 1)
     if stopped.finished and job.settings.on_success:
         return FollowUp("", runs_on_success=True)
-    if (
-        stopped.finished
-        and not state.furthest_step
-        and state.capabilities.checkpoints == "failslow"
-    ):
+    if stopped.finished and not progress.furthest_step and capabilities.checkpoints == "failslow":
         return FollowUp(f"Training had already finished{saved}. Raise --iter to go on", 0)
     if stopped.finished:
         return FollowUp(f"Training finished{saved}", 0)
@@ -75,9 +69,9 @@ def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> FollowUp:
         return FollowUp(ending.reason + saved, ending.code)
     if stopped.own_reason:
         return FollowUp(stopped.own_reason + saved, 0)
-    if state.active:
-        return FollowUp(state.active.reason, swaps_drained_nodes=True)
-    if ending or resumes or state.snapshot:
+    if state.plans.request:
+        return FollowUp(state.plans.request.reason, swaps_drained_nodes=True)
+    if ending or capabilities.resumes or state.good.snapshot:
         return FollowUp(ending.reason if ending else "a worker was signalled, and saved")
     return _count(job, state, "a worker was signalled, and the script does not resume")
 
@@ -88,16 +82,17 @@ def after_failure(
     """`loaded`: no node was lost, and the workers had all loaded their state."""
     launch = state.order.launch
     assert launch
-    cause, in_memory = failure.cause if failure else None, state.resume.source == "memory"
-    loading = launch.resume.source == "disk" and not state.stepped
+    cause, in_memory = failure.cause if failure else None, state.good.resume.source == "memory"
+    stepped, request = state.progress.stepped, state.plans.request
+    loading = launch.resume.source == "disk" and not stepped
     if ended := _ended_unsaved(state, story):
         return ended
-    if cause == "state" and launch.resume.snapshot and not state.stepped:
+    if cause == "state" and launch.resume.snapshot and not stepped:
         if _on_trial(state) and in_memory:
-            return _refusal(story, cause)
+            return after_failed_trial(story, cause)
         return FollowUp(story, snapshot_damaged=True)
     if cause == "input" and not _on_trial(state) and not in_memory:
-        return FollowUp(story, 1 if state.furthest_step else 2)
+        return FollowUp(story, 1 if state.progress.furthest_step else 2)
     if loading and cause in ("state", "storage") and not launch.shared_checkpoints:
         return FollowUp(f"{story}. All nodes need the same checkpoint folder", 1)
     if failure and loading and (cause == "storage" or _mentions_read_error(failure)):
@@ -105,24 +100,20 @@ def after_failure(
     if cause == "state" and launch.resume.source == "disk":
         return FollowUp(story, checkpoint_damaged=True)
     if _on_trial(state):
-        return _refusal(story, cause)
-    if cause == "memory" and state.active and state.active.action == "rebalance":
+        return after_failed_trial(story, cause)
+    if cause == "memory" and request and request.action == "rebalance":
         return FollowUp(story, refusal=f"The old micro-batches stay: {story}", out_of_memory=True)
-    if cause == "memory" and state.fallbacks and not in_memory:
+    if cause == "memory" and state.plans.fallbacks and not in_memory:
         return FollowUp(story, reverts_plan=True)
     return replace(
         _count(job, state, story),
-        snapshot_suspect=loaded and launch.resume.source == "snapshot" and not state.stepped,
-        swaps_drained_nodes=bool(state.active and state.active.nodes and state.stepped),
+        failed_starts=int(loaded and launch.resume.source == "snapshot" and not stepped),
+        swaps_drained_nodes=bool(request and request.nodes and stepped),
     )
 
 
-def after_failed_move(story: str, failure: Failure | None) -> FollowUp:
-    """The workers died in a live move, and left the state from before it in memory."""
-    return _refusal(story, failure.cause if failure else None)
-
-
-def _refusal(story: str, cause: str | None) -> FollowUp:
+def after_failed_trial(story: str, cause: str | None) -> FollowUp:
+    """The workers died before their first step under a new plan."""
     refusal = f"No step could be made with the new plan, so the old plan stays: {story}"
     return FollowUp(refusal, refusal=refusal, out_of_memory=cause == "memory")
 
@@ -133,10 +124,10 @@ def after_divergence(job: Job, state: ControllerState, found: Divergence) -> Fol
     refusal = f"The old plan stays: {story}" if _on_trial(state) or state.moving else ""
     from_snapshot = state.order.launch and state.order.launch.resume.source == "snapshot"
     # Its weights may have been spoilt before it was taken, and an older state may be sound.
-    if from_snapshot and not (state.stepped or state.failed_starts):
-        return FollowUp(story, snapshot_suspect=True, snapshot_fails=True)
+    if from_snapshot and not (state.progress.stepped or state.good.failed_starts):
+        return FollowUp(story, failed_starts=MAX_FAILED_STARTS)
     # GPUs do not repeat a run exactly, so a real divergence may come a little later each time.
-    if allowed and state.rollbacks.count(state.secured_step) >= allowed:
+    if allowed and state.failures.rollbacks.count(state.good.secured_step) >= allowed:
         found = found.model_copy(update={"rolled_back": True})
     if found.rolled_back and allowed and (older := _checkpoint_to_replay(job, state, found)):
         reason = f"{story} again, so the job goes back to the checkpoint of step {older}"
@@ -159,8 +150,8 @@ def _checkpoint_to_replay(job: Job, state: ControllerState, found: Divergence) -
         "disk": resume.step == found.step - 1,
         "nothing": False,
     }
-    older = max((step for step in state.checkpoints if step < resume.step), default=None)
-    untried = older not in state.replayed and not state.ending
+    older = max((step for step in state.storage.checkpoints if step < resume.step), default=None)
+    untried = older not in state.good.replayed and not state.requests.ending
     return older if suspect[resume.source] and untried else None
 
 
@@ -182,23 +173,26 @@ def divergence_advice(job: Job, state: ControllerState, found: Divergence) -> st
 
 
 def _give_up(state: ControllerState, end: FollowUp) -> FollowUp:
-    unsaved = state.secured_step > state.saved_step and state.capabilities.can("save")
-    return replace(end, saves_first=unsaved and not (state.ending or state.tried_final_save))
+    unsaved = state.good.secured_step > state.good.saved_step and state.capabilities.can("save")
+    return replace(
+        end, saves_first=unsaved and not (state.requests.ending or state.failures.tried_final_save)
+    )
 
 
 def _ended_unsaved(state: ControllerState, story: str) -> FollowUp | None:
-    if not state.ending or state.resume.source == "memory":
+    if not (ending := state.requests.ending) or state.good.resume.source == "memory":
         return None
     # Its snapshot is stored first. If that fails, the job goes on.
-    if state.can_refuse_ending and state.last_good_step > state.saved_step:
+    if state.can_refuse_ending and state.good.newest_step > state.good.saved_step:
         return None
-    code = state.ending.code if state.ending.signal else 1
-    return FollowUp(f"{state.ending.reason}, but nothing was saved: {story}", code)
+    code = ending.code if ending.signal else 1
+    return FollowUp(f"{ending.reason}, but nothing was saved: {story}", code)
 
 
 def _on_trial(state: ControllerState) -> bool:
-    launch = state.order.launch
-    return bool(launch and launch.plan == state.target != state.plan and not state.stepped)
+    launch, plans = state.order.launch, state.plans
+    tries_target = launch and launch.plan == plans.target != plans.current
+    return bool(tries_target) and not state.progress.stepped
 
 
 def _mentions_read_error(failure: Failure) -> bool:
@@ -208,18 +202,14 @@ def _mentions_read_error(failure: Failure) -> bool:
 def _restarts_allowed(job: Job, state: ControllerState) -> int:
     if job.settings.max_restarts is not None:
         return job.settings.max_restarts
-    return DEFAULT_MAX_RESTARTS if state.capabilities.resumes or state.snapshot else 0
+    return DEFAULT_MAX_RESTARTS if state.capabilities.resumes or state.good.snapshot else 0
 
 
 def _count(job: Job, state: ControllerState, story: str) -> FollowUp:
-    allowed = _restarts_allowed(job, state)
-    if state.failures_in_a_row >= allowed:
-        first = state.first_failure or story
+    allowed, failures = _restarts_allowed(job, state), state.failures.in_a_row
+    if failures >= allowed:
+        first = state.failures.first or story
         reason = f"Gave up after {allowed} restart(s). The first failure: {first}"
         return _give_up(state, FollowUp(reason, 1))
-    wait = (
-        min(_LONGEST_BACK_OFF_SECONDS, 2 ** (state.failures_in_a_row - 1))
-        if state.failures_in_a_row
-        else 0
-    )
+    wait = min(_LONGEST_BACK_OFF_SECONDS, 2 ** (failures - 1)) if failures else 0
     return FollowUp(story, counts_as_failure=True, back_off_seconds=wait)

@@ -1,18 +1,18 @@
-"""Follow the nodes' snapshots: which is usable, which is set aside, which is stored at the end."""
+"""Which training states are good: the newest checkpoint, and the snapshots that are usable."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 
-from failslow.config.job import Job
-from failslow.control.nodes.membership import NodeMembership
+from failslow.control.context import Context
 from failslow.control.recovery import inheritance
 from failslow.control.recovery.decisions import FollowUp
-from failslow.control.state import MAX_FAILED_STARTS, ControllerState
+from failslow.control.recovery.resume import StartingPoint
+from failslow.control.state import MAX_FAILED_STARTS
 from failslow.protocol import events
+from failslow.protocol.layout import Layout
 from failslow.protocol.orders import Resume
-from failslow.protocol.reports import NodeStatus
+from failslow.protocol.reports import NodeStatus, Stopped
 from failslow.protocol.snapshots import Holding, SnapshotId
-from failslow.runlog.event_log import EventLog
 from failslow.storage.snapshots import stored
 
 _LOOK_SECONDS = 0.5
@@ -51,12 +51,10 @@ def newest_copied(
     return max(twice, default=None)
 
 
-class SnapshotWatch:
-    def __init__(
-        self, job: Job, state: ControllerState, membership: NodeMembership, event_log: EventLog
-    ) -> None:
-        self._job, self._state = job, state
-        self._membership, self._event_log = membership, event_log
+class GoodStateTracker:
+    def __init__(self, context: Context) -> None:
+        self._job, self._state, self._membership, self._event_log = context
+        self._good = context.state.good
         self._looked_at = 0.0
         self._storing_since: float | None = None
 
@@ -66,68 +64,105 @@ class SnapshotWatch:
             self.look(now)
 
     def look(self, now: float) -> None:
-        state, self._looked_at = self._state, now
-        nodes, before = self._membership.present(now), state.last_good_step
-        size, set_aside = state.topology.world_size, state.snapshots_set_aside
-        state.snapshot = newest_complete(nodes, size, set_aside)
-        state.copied_snapshot = newest_copied(nodes, size, set_aside)
-        if state.last_good_step > before:
-            state.durable_at = now
+        good, self._looked_at = self._good, now
+        nodes, before = self._membership.present(now), good.newest_step
+        size, set_aside = self._state.topology.world_size, good.set_aside
+        good.snapshot = newest_complete(nodes, size, set_aside)
+        good.copied_snapshot = newest_copied(nodes, size, set_aside)
+        if good.newest_step > before:
+            good.durable_at = now
+
+    def saved(self, step: int, now: float) -> None:
+        self._good.saved_step, self._good.durable_at = step, now
+
+    def checkpoints_lost(self) -> None:
+        self._good.durable_at = 0
+
+    def loaded_checkpoint(self, step: int) -> None:
+        """The script's flags may have chosen an older one."""
+        self._good.saved_step = min(self._good.saved_step, step)
+
+    def launching(self, point: StartingPoint, now: float) -> None:
+        good = self._good
+        good.resume, good.replay_from = point.resume, None
+        good.first_generation = good.first_generation or point.generation
+        good.inheritance = good.inheritance.model_copy(update={"new_run": False})
+        if not point.resume.snapshot:
+            self.saved(point.saved_step, now)
+        elif point.saved_step or not self._state.generation:
+            good.saved_step = point.saved_step
+
+    def first_step_made(self) -> None:
+        self._good.resume = Resume()
+
+    def put_away(self, stopped: Stopped) -> None:
+        good, launch, step = self._good, self._state.order.launch, self._state.progress.step
+        assert launch
+        if in_parts := stopped.state == "disk" and not launch.shared_checkpoints:
+            good.saved_in_parts = step
+        if in_parts or stopped.state == "memory":
+            good.resume = Resume(source="memory", step=step, generation=launch.generation)
+        elif stopped.state == "disk":
+            good.resume, good.saved_step = Resume(), step
+
+    def continue_waiting_run(self) -> None:
+        state, good = self._state, self._good
+        for node in self._membership.applicants() if good.inheritance.new_run else ():
+            if inheritance.continues(self._job, state.order.run, good.inheritance, node):
+                good.inheritance = good.inheritance.model_copy(update={"new_run": False})
+                state.instruct(run=node.run)
 
     def take_over(self, nodes: Collection[NodeStatus], now: float) -> str:
         """Call before a supervisor's first launch. Returns why the job must not start, if so."""
-        state, run = self._state, self._state.order.run.id
+        state, good, run = self._state, self._good, self._state.order.run.id
         wiped = {each for node in nodes for each in inheritance.wiped(run, node)}
         held = [each for node in nodes for each in node.snapshots if each.snapshot not in wiped]
-        verdict = inheritance.judge(self._job, run, state.inheritance, held, state.saved_step)
-        new = sorted(set(verdict.passed_over).difference(state.passed_over))
-        state.passed_over += wiped.union(new).difference(state.passed_over)
-        if new and verdict.reason:
-            step = new[-1].step
-            message = f"The snapshot of step {step} is passed over, as {verdict.reason}"
-            self._event_log.write(
-                events.SnapshotSetAside(message, step=step, reason=verdict.reason)
-            )
+        layout = Layout(state.nnodes, state.topology)
+        verdict = inheritance.judge(self._job, layout, run, good.inheritance, held, good.saved_step)
+        new = set(verdict.passed_over) - good.passed_over
+        good.passed_over |= wiped | new
+        if new and (reason := verdict.reason):
+            self._tell(max(new), f"is passed over, as {reason}", reason)
         self.look(now)
         return verdict.refusal
 
     def judge(self, decided: FollowUp) -> None:
-        """Of the snapshot that the last generation started from."""
-        state, launch = self._state, self._state.order.launch
+        """Of the state that the last generation started from."""
+        good, launch = self._good, self._state.order.launch
         if decided.replays_from is not None:
+            good.replay_from, good.resume = decided.replays_from, Resume()
+            good.replayed += (decided.replays_from,)
             # All descend from the weights that keep giving a bad step.
-            nodes = filter(None, self._membership.statuses())
-            held = {each.snapshot for node in nodes for each in node.snapshots}
-            state.failed_starts += list(held) * MAX_FAILED_STARTS
+            held = {each.snapshot for node in self._membership.heard() for each in node.snapshots}
+            good.failed_starts += tuple(held) * MAX_FAILED_STARTS
         if not (launch and (snapshot := launch.resume.snapshot)):
             return
         if decided.snapshot_damaged:
-            state.damaged_snapshots.append(snapshot)
-        elif decided.snapshot_suspect:
-            state.failed_starts += [snapshot] * (MAX_FAILED_STARTS if decided.snapshot_fails else 1)
-        if snapshot in state.snapshots_set_aside:
-            state.resume = Resume()
-            message = f"The snapshot of step {snapshot.step} is set aside: {decided.reason}"
-            self._event_log.write(
-                events.SnapshotSetAside(message, step=snapshot.step, reason=decided.reason)
-            )
+            good.damaged_snapshots |= {snapshot}
+        good.failed_starts += (snapshot,) * decided.failed_starts
+        if snapshot in good.set_aside:
+            good.resume = Resume()
+            self._tell(snapshot, f"is set aside: {decided.reason}", decided.reason)
+
+    def _tell(self, snapshot: SnapshotId, fate: str, reason: str) -> None:
+        message = f"The snapshot of step {snapshot.step} {fate}"
+        self._event_log.write(events.SnapshotSetAside(message, step=snapshot.step, reason=reason))
 
     def to_store(self, now: float) -> tuple[Holding | None, str]:
         """What would be lost with the nodes' memory, and a sentence about it.
 
         That no step could be made from a snapshot proves no damage, if the job gives up anyway.
         """
-        state = self._state
-        nodes = (status for status in self._membership.statuses() if status)
+        state, good = self._state, self._good
         there = {status.agent for status in self._membership.present(now)}
         # A node that is leaving stores its share too.
-        nodes = (status for status in nodes if status.agent in there or status.leaving)
-        unfit = [*state.damaged_snapshots, *state.passed_over]
-        if state.divergence:
+        nodes = (each for each in self._membership.heard() if each.agent in there or each.leaving)
+        unfit = [*good.damaged_snapshots, *good.passed_over]
+        if state.failures.divergence:
             # Nothing has shown that the weights which gave the bad step are finite.
-            unfit.append(SnapshotId(state.generation, state.divergence.step - 1))
+            unfit.append(SnapshotId(state.generation, state.failures.divergence.step - 1))
         newest = newest_complete(nodes, state.topology.world_size, unfit)
-        saved = 0 if state.checkpoints_gone else max(state.saved_step, state.saved_in_parts)
+        saved = 0 if state.storage.checkpoints_gone else max(good.saved_step, good.saved_in_parts)
         if not (newest and newest.storable and newest.snapshot.step > saved):
             return None, ""
         return newest, (

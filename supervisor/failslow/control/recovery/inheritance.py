@@ -6,35 +6,14 @@ A snapshot is only a faster way to the state that the command would reach from i
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pydantic import BaseModel
-
 from failslow.config.job import Job
+from failslow.control.state import Inheritance
+from failslow.protocol.layout import Layout
 from failslow.protocol.orders import RunIdentity
 from failslow.protocol.reports import NodeStatus
 from failslow.protocol.snapshots import Holding, SnapshotId
 from failslow.storage.checkpoints import RUN_ID, TRACKER
 from failslow.storage.snapshots import unfit
-
-
-class Inheritance(BaseModel):
-    """What the checkpoint folder held when node 0's supervisor began."""
-
-    new_run: bool = False
-    """It named no run that has ever had workers, and no node has since."""
-    stored: tuple[Holding, ...] = ()
-    stored_steps: tuple[int, ...] = ()
-    """Also of the snapshots that cannot be read."""
-    saved_step: int = 0
-    """That of the run's newest checkpoint, as an earlier start last knew it."""
-    tracked_step: int | None = None
-    tracked_generation: int = 0
-    tracked_is_ours: bool = True
-    damaged: tuple[int, ...] = ()
-    """The tracker was lowered past these checkpoints by failslow, and not by the operator."""
-    beyond_tracker: tuple[SnapshotId, ...] = ()
-    """The generations and steps of our checkpoints that the tracker has been lowered past."""
-    asked_step: int | None = None
-    """Megatron's --ckpt-step."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +25,7 @@ class SnapshotVerdict:
 
 
 def judge(
-    job: Job, run: str, found: Inheritance, held: Sequence[Holding], saved_step: int
+    job: Job, layout: Layout, run: str, found: Inheritance, held: Sequence[Holding], saved_step: int
 ) -> SnapshotVerdict:
     """`held` is what the nodes report. `saved_step` is that of the checkpoint to start from."""
     held = [*found.stored, *held]
@@ -58,7 +37,7 @@ def judge(
             return SnapshotVerdict(
                 tuple(unusable.union(older.snapshot for older in held[index:])), why
             )
-        if different := _differences(job, run, each):
+        if different := _differences(layout, run, each):
             if each.snapshot.step > saved_step:
                 why = "; ".join(different)
                 return SnapshotVerdict(refusal=unfit(job.ckpt_dir, each.snapshot.step, why))
@@ -103,13 +82,13 @@ def _operators_choice(
     return ""
 
 
-def _differences(job: Job, run: str, held: Holding) -> list[str]:
+def _differences(layout: Layout, run: str, held: Holding) -> list[str]:
     """The workers compare the model, which only they know."""
     if not _is_of(run, held):
         return [f"it is of run {held.origin.run}, which {RUN_ID} on node 0 does not name"]
-    theirs, ours = held.origin.topology or job.topology, job.topology
+    theirs, ours = held.origin.topology or layout.topology, layout.topology
     sizes = (
-        ("the number of nodes", held.origin.nnodes or job.nnodes, job.nnodes),
+        ("the number of nodes", held.origin.nnodes or layout.nnodes, layout.nnodes),
         ("the number of ranks", held.world_size, ours.world_size),
         ("--tp", theirs.tp, ours.tp),
         ("--pp", theirs.pp, ours.pp),

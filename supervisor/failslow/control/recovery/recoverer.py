@@ -1,123 +1,137 @@
 """Between two generations: find out how the last one ended, and set up what follows from that."""
 
-from typing import Protocol
+from collections.abc import Callable, Sequence
 
-from failslow.config.job import Job
-from failslow.control.announcements import Announcer
+from failslow.control.changes.drills import DrillSchedule
+from failslow.control.changes.mitigation import Mitigation
 from failslow.control.changes.reconfiguration import Reconfigurer
+from failslow.control.context import Context
 from failslow.control.nodes import outcome
-from failslow.control.nodes.membership import NodeMembership
 from failslow.control.recovery import decisions
 from failslow.control.recovery.checkpoint_folder import CheckpointFolder
 from failslow.control.recovery.decisions import FollowUp
-from failslow.control.state import ControllerState, Divergence, Ending
+from failslow.control.state import Divergence
 from failslow.protocol import events
-from failslow.protocol.orders import Resume
 from failslow.protocol.reports import Failure, Stopped, Workers
-from failslow.runlog.event_log import EventLog
-from failslow.topology.split import Plan
-
-
-class RecoveryListener(Protocol):
-    def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
-        """A plan that had been in force was given up."""
-
-    def node_replaced(self, node: int) -> None:
-        """Its slots are now other hardware."""
+from failslow.topology.placement import with_locations
 
 
 class Recoverer:
     def __init__(
         self,
-        job: Job,
-        state: ControllerState,
-        membership: NodeMembership,
-        event_log: EventLog,
-        listener: RecoveryListener,
+        context: Context,
         folder: CheckpointFolder,
         reconfigurer: Reconfigurer,
-        announcer: Announcer,
+        mitigation: Mitigation,
+        drills: DrillSchedule,
     ) -> None:
-        self._job, self._state, self._membership = job, state, membership
-        self._event_log, self._listener, self._announcer = event_log, listener, announcer
-        self._folder, self._reconfigurer = folder, reconfigurer
+        self._job, self._state, self._membership, self._event_log = context
+        self._failures, self._folder = context.state.failures, folder
+        self._reconfigurer, self._mitigation, self._drills = reconfigurer, mitigation, drills
 
     def decide(
-        self, workers: list[Workers | None], absent: list[int]
+        self, workers: list[Workers | None], absent: list[int], note_stop: Callable[[Stopped], None]
     ) -> tuple[FollowUp, Failure | None]:
         """Call once the generation's workers are gone."""
-        state, name_failure = self._state, self._announcer.name_failure
+        state, name_failure = self._state, self._name_failure
         stopped = outcome.orderly_stop(workers, state)
         died_moving = state.moving and stopped and not any(w and w.stopped for w in workers)
         if stopped and died_moving and stopped.state == "memory":
-            self._note_stop(stopped)
+            note_stop(stopped)
         else:
             died_moving = False
         if found := outcome.divergence(workers, state.topology):
             return self._after_divergence(found), None
-        if died_moving and not (absent or state.ending):
-            return decisions.after_failed_move(*name_failure(workers, absent)), None
+        if died_moving and not (absent or state.requests.ending):
+            story, failure = name_failure(workers, absent)
+            return decisions.after_failed_trial(story, failure.cause if failure else None), None
         if stopped:
             if any(each and each.failures for each in workers):
                 name_failure(workers, absent)
-            self._note_stop(stopped)
+            note_stop(stopped)
             return decisions.after_stop(self._job, state, stopped), None
         story, failure = name_failure(outcome.blame_early_exit(workers), absent)
         loaded = all(each and each.trainer_info for each in workers) and not absent
         return decisions.after_failure(self._job, state, story, failure, loaded), failure
 
-    def save_before_exit(self, code: int, reason: str) -> None:
-        """Workers are started once more, only to save."""
-        state = self._state
+    def step_made(self, first: bool, furthest: bool) -> None:
+        if first:
+            self._failures.tried_final_save = False
+        if furthest:
+            self._failures.in_a_row, self._failures.first = 0, ""
+
+    def note_divergence(self, divergence: Divergence | None) -> None:
+        self._failures.divergence = divergence
+
+    def prepare_final_save(self, reason: str) -> None:
         self._reconfigurer.abort(reason)
-        state.reason, state.tried_final_save = "the state in memory has yet to be saved", True
-        state.ending = Ending(code=code, reason=f"{reason}. It ended")
+        self._failures.tried_final_save = True
 
     def prepare_restart(self, decided: FollowUp, failure: Failure | None, now: float) -> None:
-        state, launch = self._state, self._state.order.launch
+        failures, launch = self._failures, self._state.order.launch
         assert launch
-        state.reason, state.not_before = decided.reason, now + decided.back_off_seconds
+        failures.back_off_until = now + decided.back_off_seconds
         if decided.counts_as_failure:
-            state.failures_in_a_row += 1
-            state.first_failure = state.first_failure or decided.reason
+            failures.in_a_row += 1
+            failures.first = failures.first or decided.reason
         if decided.refusal:
             self._reconfigurer.abort(decided.refusal, decided.out_of_memory)
         if decided.reverts_plan:
-            given_up, state.plan = state.plan, state.fallbacks.pop()
-            self._listener.ran_out_of_memory(given_up, state.plan)
-        if decided.replays_from is not None:
-            state.replay_from, state.resume = decided.replays_from, Resume()
-            state.replayed.append(decided.replays_from)
+            given_up = self._reconfigurer.fall_back()
+            self._mitigation.ran_out_of_memory(given_up, self._state.plans.current)
         if decided.checkpoint_damaged and failure:
-            state.damaged = (launch.resume.step, failure.summary)
+            self._folder.found_damaged(launch.resume.step, failure.summary)
         if decided.checkpoint_unreadable and failure:
             self._folder.cannot_read(failure.summary, now)
         if decided.swaps_drained_nodes:
             self._swap_drained_nodes(now)
 
-    def announce_spare(self, node: int, host: str) -> None:
-        message = f"The spare on {host} takes the place of node {node}"
-        self._event_log.write(events.NodeReplaced(message, node=node, host=host))
-        self._listener.node_replaced(node)
+    def swap_in_spare(
+        self, node: int, now: float, farewell: tuple[int, str], needs_folder: bool = True
+    ) -> bool:
+        if host := self._membership.swap_in_spare(node, now, farewell, needs_folder):
+            message = f"The spare on {host} takes the place of node {node}"
+            self._event_log.write(events.NodeReplaced(message, node=node, host=host))
+            self._drills.end_on(node)
+        return bool(host)
 
-    def _note_stop(self, stopped: Stopped) -> None:
-        state, launch = self._state, self._state.order.launch
-        assert launch
-        state.step = stopped.step or state.step
-        if stopped.state == "memory" or (stopped.state == "disk" and not launch.shared_checkpoints):
-            state.resume = Resume(source="memory", step=state.step, generation=state.generation)
-        elif stopped.state == "disk":
-            state.resume, state.saved_step = Resume(), state.step
-        if stopped.state == "disk" and not launch.shared_checkpoints:
-            state.saved_in_parts = state.step
+    def _name_failure(
+        self, workers: Sequence[Workers | None], absent: list[int]
+    ) -> tuple[str, Failure | None]:
+        """The first failure, and not its echoes, in a sentence."""
+        state, job = self._state, self._job
+        failures = [failure for each in workers if each for failure in each.failures]
+        first = min(failures, key=lambda f: (f.cause == "echo", f.time), default=None)
+        if absent:
+            assert state.order.launch
+            slots = (n * job.nproc_per_node + i for n in absent for i in range(job.nproc_per_node))
+            ranks = sorted(map(state.order.launch.plan.rank_in, slots))
+            hosts = [status.host for node in absent if (status := self._membership.status(node))]
+            story = f"Node(s) {absent} ({', '.join(hosts)}) went silent"
+            self._event_log.write(
+                events.WorkerFailed(story, ranks=ranks, nodes=absent, reason=story)
+            )
+            return story, None
+        if state.hangs.suspicion or not first:
+            return state.hangs.suspicion or "Some workers stopped while others went on", None
+        who = "The workers' launch" if first.rank is None else f"Rank {first.rank}"
+        story = f"{who} failed: {first.summary} (see {first.log})"
+        ranks = [] if first.rank is None else [first.rank]
+        story = with_locations(story, self._membership.locate(ranks, state.running_plan))
+        self._event_log.write(
+            events.WorkerFailed(
+                story, ranks=ranks, reason=first.summary, log=first.log, lines=first.lines
+            )
+        )
+        return story, first
 
     def _after_divergence(self, found: Divergence) -> FollowUp:
-        state, good = self._state, self._state.secured_step
+        failures, good = self._failures, self._state.good.secured_step
         # An earlier one still stands if the job has not got past it.
-        found.rolled_back = bool(state.divergence)
-        decided = decisions.after_divergence(self._job, state, found)
-        state.divergence = found.model_copy(update={"rolled_back": True})
-        state.rollbacks = [good] * (state.rollbacks.count(good) + 1)
+        found = found.model_copy(update={"rolled_back": bool(failures.divergence)})
+        decided = decisions.after_divergence(self._job, self._state, found)
+        failures.divergence = found.model_copy(update={"rolled_back": True})
+        failures.rollbacks = (good,) * (failures.rollbacks.count(good) + 1)
         kind = events.LossDiverged if decided.diverged else events.LossNotFinite
         message = decided.reason if decided.diverged else f"At step {found.step}, {found.reason}"
         event = kind(message, step=found.step, ranks=found.ranks, reason=found.reason)
@@ -126,10 +140,8 @@ class Recoverer:
         return decided
 
     def _swap_drained_nodes(self, now: float) -> None:
-        assert self._state.active
-        for node in self._state.active.nodes:
+        assert self._state.plans.request
+        for node in self._state.plans.request.nodes:
             farewell = (0, f"Node {node} has been drained; a spare has taken its place")
-            if host := self._membership.swap_in_spare(node, now, farewell):
-                self.announce_spare(node, host)
-            else:
+            if not self.swap_in_spare(node, now, farewell):
                 return self._reconfigurer.abort("The spare has gone")

@@ -11,6 +11,7 @@ from failslow.config.job import Job
 from failslow.node.snapshots.receiver import Receiver
 from failslow.node.snapshots.sender import Sender, Throttle
 from failslow.protocol import events
+from failslow.protocol.layout import choose_layout
 from failslow.protocol.orders import Order
 from failslow.protocol.reports import Notice
 from failslow.protocol.snapshots import Holding, Part, SnapshotId
@@ -34,7 +35,7 @@ class SnapshotCopier:
         self._wake, self._send = wake, send
         self.throttle = Throttle(1)
         self._receiver = None
-        if job.nnodes > 1 and job.settings.snapshot_interval != 0:
+        if choose_layout(job).nnodes > 1 and job.settings.snapshot_interval != 0:
             loopback = is_loopback(job.master_addr) and ":" not in job.master_addr
             self._receiver = Receiver(self._folder, loopback, self._note_change)
             self._sender, self._thread = Sender(self.throttle), Background("snapshots")
@@ -74,7 +75,7 @@ class SnapshotCopier:
             return
         wanted = self._newest_to_copy(order.launch.generation)
         if wanted and (snapshot := wanted[0][1].snapshot) != self.copied:
-            peer = order.launch.peers[(node + 1) % self._job.nnodes]
+            peer = order.launch.peers[(node + 1) % order.launch.nnodes]
             work = functools.partial(self._sender.send, wanted, peer, order.snapshot_key)
             self._copying = (snapshot, self._thread.submit(work))
             self._copying[1].add_done_callback(lambda _: self._note_change())

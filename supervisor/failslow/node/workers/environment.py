@@ -22,6 +22,7 @@ from failslow.node.network import interface_towards, route_to
 from failslow.node.telemetry.sensors import oldest_architecture
 from failslow.probe.library import probe_path
 from failslow.protocol.capabilities import expected_capabilities
+from failslow.protocol.layout import choose_layout
 from failslow.protocol.orders import Launch
 
 _BOOTSTRAP_FOLDER = Path(megatron_patches.__file__).parent / "bootstrap"
@@ -63,7 +64,7 @@ def base_environment(job: Job, environ: Mapping[str, str]) -> dict[str, str]:
         # Ranks on one GPU can reach each other only through sockets.
         env.setdefault("NCCL_IB_DISABLE", "1")
         env.setdefault("NCCL_NVLS_ENABLE", "0")
-        if job.nnodes == 1 or is_loopback(job.master_addr):
+        if choose_layout(job).nnodes == 1 or is_loopback(job.master_addr):
             env.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if job.settings.probe and (path := probe_path()):
         probe = listable(path)
@@ -80,7 +81,8 @@ def _needs_one_connection(job: Job, env: Mapping[str, str]) -> bool:
     """Whether Megatron's `validate_args` would refuse the job without. Others it may slow."""
     if job.kind != "megatron" or not _MORE_CONNECTIONS.isdisjoint(job.script):
         return False
-    if job.topology.tp == 1 and argument(job.script, "--context-parallel-size") in (None, "1"):
+    tp = choose_layout(job).topology.tp
+    if tp == 1 and argument(job.script, "--context-parallel-size") in (None, "1"):
         return False
     return job.device == "cpu" or (oldest_architecture(env) or 0) < _BLACKWELL
 
@@ -106,7 +108,7 @@ def generation_variables(job: Job, launch: Launch, log_folder: Path) -> dict[str
     variables = {"NCCLPROBE_LOG_PATH": str(log_folder / "ncclprobe.log")}
     # Gloo listens on whatever the host's name resolves to. On loopback, Megatron's groups could
     # not form across nodes. On a CPU, Gloo carries the training, and goes the job's own way.
-    if job.device == "cpu" or (job.nnodes > 1 and not _own_name_is_reachable()):
+    if job.device == "cpu" or (launch.nnodes > 1 and not _own_name_is_reachable()):
         if interface := interface_towards(launch.rendezvous_addr):
             variables["GLOO_SOCKET_IFNAME"] = interface
     return variables
@@ -129,7 +131,7 @@ def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict
         "ROLE_NAME": "default",
         "WORLD_SIZE": launch.topology.world_size,
         "LOCAL_WORLD_SIZE": job.nproc_per_node,
-        "GROUP_WORLD_SIZE": job.nnodes,
+        "GROUP_WORLD_SIZE": launch.nnodes,
         "ROLE_WORLD_SIZE": launch.topology.world_size,
         "MASTER_ADDR": launch.rendezvous_addr,
         "MASTER_PORT": launch.rendezvous_port,
@@ -146,17 +148,8 @@ def rank_variables(job: Job, launch: Launch, node: int, local_rank: int) -> dict
 
 
 def standby_command(job: Job, socket_descriptor: int | str) -> list[str]:
-    module = "megatron_patches.entry.standby"
-    return [
-        sys.executable,
-        "-u",
-        "-P",
-        "-m",
-        module,
-        str(socket_descriptor),
-        job.device,
-        *job.script,
-    ]
+    python = [sys.executable, "-u", "-P", "-m", "megatron_patches.entry.standby"]
+    return [*python, str(socket_descriptor), job.device, *job.script]
 
 
 def script_command(job: Job, launch: Launch, node: int) -> list[str]:
@@ -166,13 +159,13 @@ def script_command(job: Job, launch: Launch, node: int) -> list[str]:
     address, port, size = launch.rendezvous_addr, launch.rendezvous_port, launch.topology.world_size
     if job.settings.launcher == "torchrun":
         launcher = [
-            *("-m", "torch.distributed.run", f"--nnodes={job.nnodes}", f"--node-rank={node}"),
+            *("-m", "torch.distributed.run", f"--nnodes={launch.nnodes}", f"--node-rank={node}"),
             f"--nproc-per-node={job.nproc_per_node}",
             *(f"--master-addr={address}", f"--master-port={port}"),
         ]
     else:
         launcher = [
-            *("-m", "accelerate.commands.launch", f"--num_machines={job.nnodes}"),
+            *("-m", "accelerate.commands.launch", f"--num_machines={launch.nnodes}"),
             *(f"--machine_rank={node}", f"--num_processes={size}"),
             *(f"--main_process_ip={address}", f"--main_process_port={port}"),
             # Whatever the device, this is what makes accelerate start a process for each rank.

@@ -1,12 +1,10 @@
-"""Take requests one at a time, and see that each is answered once."""
+"""Take requests in, and begin them one at a time."""
 
-from failslow.config.job import Job
 from failslow.control.changes import preparation
 from failslow.control.changes.drills import DrillSchedule
 from failslow.control.changes.reconfiguration import Reconfigurer
-from failslow.control.lifecycle import Lifecycle
-from failslow.control.nodes.membership import NodeMembership
-from failslow.control.state import ControllerState, Ending
+from failslow.control.changes.requests import OpenRequests
+from failslow.control.context import Context
 from failslow.control.transitions import JobState
 from failslow.errors import Refusal
 from failslow.protocol import events
@@ -14,26 +12,22 @@ from failslow.protocol.actions import NODE_MOVES, RESTARTS
 from failslow.protocol.orders import Move, Stop
 from failslow.protocol.reports import NodeStatus
 from failslow.protocol.requests import Request
-from failslow.runlog.event_log import EventLog
 from failslow.topology.split import Plan
 
 _LONGEST_QUEUE = 64
 _QUEUED = ("rebalance", "release", *RESTARTS, *NODE_MOVES)
 
 
-class RequestQueue:
+class Dispatcher:
     def __init__(
         self,
-        job: Job,
-        state: ControllerState,
-        membership: NodeMembership,
-        lifecycle: Lifecycle,
+        context: Context,
+        requests: OpenRequests,
         reconfigurer: Reconfigurer,
-        event_log: EventLog,
+        drills: DrillSchedule,
     ) -> None:
-        self._job, self._state, self._membership = job, state, membership
-        self._lifecycle, self._reconfigurer, self._event_log = lifecycle, reconfigurer, event_log
-        self.drills = DrillSchedule(job, state, event_log)
+        self._job, self._state, self._membership, self._event_log = context
+        self._requests, self._reconfigurer, self._drills = requests, reconfigurer, drills
 
     def submit(self, request: Request, now: float) -> None:
         state = self._state
@@ -41,74 +35,61 @@ class RequestQueue:
             if state.job_state in (JobState.FINISHING, JobState.ENDED):
                 raise Refusal("Training is over")
             if request.action == "stop":
-                self._stop(request, now)
+                self._requests.stop(request, now)
             elif request.action == "inject":
-                self.drills.inject(request, now)
-                self._reconfigurer.answer(request, None, False)
+                self._drills.inject(request, now)
+                self._requests.grant(request)
             elif request.action not in _QUEUED:
                 raise Refusal(f"A {request.action} cannot be asked for by itself")
-            elif len(state.queue) >= _LONGEST_QUEUE:
+            elif len(state.requests.queue) >= _LONGEST_QUEUE:
                 raise Refusal(f"{_LONGEST_QUEUE} requests are already waiting. Try again later")
             else:
                 if state.trainer_info:
-                    preparation.check(request, state.plan, state.trainer_info)
-                state.queue.append(request)
+                    preparation.check(request, state.plans.current, state.trainer_info)
+                self._requests.add(request)
         except Refusal as refusal:
-            self._reconfigurer.refuse(request, str(refusal))
+            self._requests.refuse(request, str(refusal))
 
     def tick(self, now: float) -> None:
         state = self._state
-        self.drills.expire(now)
+        self._drills.expire(now)
         # A script that makes no steps that failslow can see is running all the same.
         hookless = state.job_state == JobState.STARTING and not state.capabilities.hooked
-        while state.queue and (state.job_state == JobState.RUNNING or hookless):
-            nodes = [status for status in self._membership.statuses() if status]
-            if state.active or state.ending or len(nodes) < self._job.nnodes:
+        while state.requests.queue and (state.job_state == JobState.RUNNING or hookless):
+            nodes = self._membership.heard()
+            if state.plans.request or state.requests.ending or len(nodes) < state.nnodes:
                 return
-            if self._needs_new_workers(state.queue[0]) and not all(map(_is_ready, nodes)):
+            if self._needs_new_workers(state.requests.queue[0]) and not all(map(_is_ready, nodes)):
                 return
-            request = state.queue.pop(0)
+            request = self._requests.take()
             if request.action == "release":
-                state.operator_pinned = False
-                self._reconfigurer.answer(request, None, False)
+                self._requests.grant(request)
             else:
                 self._begin(request, nodes, now)
 
     def close(self) -> None:
         """The job has ended: answer whoever still waits."""
-        state, reconfigurer = self._state, self._reconfigurer
-        code, reason = state.order.exit_code, state.order.exit_reason
-        stops, waiting, state.stops, state.queue = state.stops, state.queue, [], []
-        for request in stops:
-            reconfigurer.answer(request, reason if code == 1 else None, False)
-        if state.active and code == preparation.REQUEUE_EXIT_CODE:
-            reconfigurer.commit()
-        reconfigurer.abort(f"The job ended first: {reason}")
-        for request in waiting:
-            reconfigurer.refuse(request, f"The job ended first: {reason}")
+        state, reason = self._state, self._state.order.exit_reason
+        self._requests.answer_stops(reason if state.order.exit_code == 1 else None)
+        if state.plans.request and state.order.exit_code == preparation.REQUEUE_EXIT_CODE:
+            self._reconfigurer.commit()
+        self._reconfigurer.abort(f"The job ended first: {reason}")
+        while state.requests.queue:
+            self._requests.refuse(self._requests.take(), f"The job ended first: {reason}")
 
     def _needs_new_workers(self, request: Request) -> bool:
         live = preparation.moves_live(self._job, self._state, request)
         return request.action in (*RESTARTS, "replace") and not live
 
-    def _stop(self, request: Request, now: float) -> None:
-        state = self._state
-        state.stops.append(request)
-        # A script that can only be signalled may never stop.
-        can_be_asked = state.trainer_info and state.capabilities.can("stop")
-        deadline = None if can_be_asked else now + self._job.settings.grace
-        self._lifecycle.end(Ending(code=0, reason="Stopped by the operator", deadline=deadline))
-
     def _begin(self, request: Request, nodes: list[NodeStatus], now: float) -> None:
-        self._reconfigurer.prepare(request)
         spares = len(self._membership.spares(now))
         try:
             prepared = preparation.prepare(self._job, self._state, request, nodes, spares)
         except Refusal as refusal:
-            return self._reconfigurer.abort(str(refusal))
-        self._reconfigurer.agree(prepared.target, prepared.reason)
+            return self._requests.refuse(request, str(refusal))
+        self._reconfigurer.agree(request, prepared.target, prepared.reason)
         if prepared.ending:
-            self._lifecycle.end(prepared.ending)
+            self._requests.end(prepared.ending, now)
         elif prepared.target and prepared.live:
             self._move(prepared.target, prepared.reason)
         elif prepared.target and prepared.stop == Stop.NO:
@@ -118,7 +99,8 @@ class RequestQueue:
                 self._event_log.write(events.UsingDisk(prepared.detour))
             message = f"Restarting: {prepared.reason}"
             self._event_log.write(events.RestartBegun(message, plan=prepared.target))
-            self._lifecycle.restart(prepared.stop)
+            self._state.instruct(stop=max(prepared.stop, self._state.order.stop))
+            self._state.enter(JobState.STOPPING, now)
 
     def _move(self, target: Plan, reason: str) -> None:
         state = self._state

@@ -7,6 +7,7 @@ from structlog.testing import capture_logs
 
 from failslow.config.job import resolve
 from failslow.control.changes.mitigation import Mitigation
+from failslow.control.context import Context
 from failslow.control.state import ControllerState, Plans
 from failslow.control.transitions import JobState
 from failslow.measure.step import Clock
@@ -33,7 +34,9 @@ class Watched:
             trainer_info=expected_trainer(job),
         )
         event_log.event_listeners.append(self.events.append)
-        self.mitigation = Mitigation(job, self.state, event_log, lambda request: None)
+        self.mitigation = Mitigation(
+            Context(job, self.state, None, event_log), lambda request: None
+        )
 
     def run(self, steps, stretch=1):
         for _ in range(steps):

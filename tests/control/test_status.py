@@ -67,7 +67,7 @@ class Pipeline:
         self.metrics = Metrics(annotator.locate)
         self.event_log.step_listeners.append(self.metrics.step)
         self.event_log.event_listeners.append(self.metrics.event)
-        mitigation = Mitigation(JOB, state, self.event_log, print)
+        mitigation = Mitigation(context, print)
         self._reporter = Reporter(context, self._pace, mitigation, None, annotator)
         self._joiner = StepJoiner(JOB.topology, 2, 1, trainer_info.plan, 0)
         self._agents = [

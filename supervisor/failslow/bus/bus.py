@@ -1,10 +1,9 @@
 """Everything that the controller reads from and writes to Redis, bar the operator's keys."""
 
 import contextlib
-import json
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import redis
 from pydantic import ValidationError
@@ -13,7 +12,6 @@ from failslow.bus import keys, operator_keys
 from failslow.protocol.orders import Order
 from failslow.protocol.reports import REPORTS, Report
 from failslow.protocol.requests import Request, Result
-from failslow.protocol.status import Worker
 
 _WAIT_SECONDS = 0.25
 _BATCH = 4000
@@ -105,7 +103,3 @@ class Bus:
                     if changes.get_message(ignore_subscribe_messages=True, timeout=3600):
                         self._client.rpush(keys.INBOX, _NUDGE)
             time.sleep(0.1)
-
-
-def workers_json(workers: Sequence[Worker]) -> str:
-    return json.dumps([worker.model_dump() for worker in workers])

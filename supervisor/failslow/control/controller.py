@@ -51,7 +51,7 @@ class Controller:
         host_agent: str,
         event_log: EventLog,
         store: CheckpointStore,
-        background: Background,
+        disk_thread: Background,
         listener: ControllerListener,
         now: float,
     ) -> None:
@@ -69,10 +69,8 @@ class Controller:
         self._reconfigurer = reconfigurer = Reconfigurer(state, requests)
         drills, good = DrillSchedule(context), GoodStateTracker(context)
         self._dispatcher = Dispatcher(context, requests, reconfigurer, drills)
-        self.mitigation = Mitigation(
-            job, state, event_log, lambda request: self._dispatcher.submit(request, self._now)
-        )
-        self.folder = folder = CheckpointFolder(context, good, store, background)
+        self.mitigation = Mitigation(context, lambda each: self._dispatcher.submit(each, self._now))
+        self.folder = folder = CheckpointFolder(context, good, store, disk_thread)
         recoverer = Recoverer(context, folder, reconfigurer, self.mitigation, drills)
         self._losses = LossWatch(context, recoverer)
         self._lifecycle = Lifecycle(
@@ -117,22 +115,15 @@ class Controller:
         if self.state.good.resume.source != "memory":
             current = filter(None, self.membership.workers(self._joiner.generation))
             bad = min((said.step for each in current for said in each.diverged), default=math.inf)
-            for step in steps:
-                if step.measured.step < bad:
-                    self._take_step(step)
+            self._take_steps(step for step in steps if step.measured.step < bad)
 
     def _follow_generation(self) -> None:
         state, launch = self.state, self.state.order.launch
         if self._joiner.generation != state.generation and launch:
             # After a controller's crash, a script has long since said what it really runs.
-            plan = (
-                state.plans.current
-                if state.progress.stepped and state.trainer_info
-                else launch.plan
-            )
-            self._joiner = StepJoiner(
-                launch.topology, launch.nnodes, state.generation, plan, state.progress.step
-            )
+            told, step = state.progress.stepped and state.trainer_info, state.progress.step
+            plan = state.plans.current if told else launch.plan
+            self._joiner = StepJoiner(launch.topology, launch.nnodes, launch.generation, plan, step)
         if launch and not self._joiner.devices:
             self._joiner.devices = self.membership.devices()
         self._joiner.note(state.order.directives)
@@ -140,8 +131,7 @@ class Controller:
     def _hear(self, report: Report) -> None:
         match report:
             case StepSummary():
-                for step in self._joiner.add(report):
-                    self._take_step(step)
+                self._take_steps(self._joiner.add(report))
             case NodeStatus():
                 self._hear_status(report)
             case Memberships():
@@ -155,20 +145,16 @@ class Controller:
         self.membership.hear(status, self._now)
         if status.workers.generation != self._joiner.generation:
             return
-        if (info := status.workers.trainer_info) and not self.state.progress.stepped:
+        info, could_shift = status.workers.trainer_info, self.state.capabilities.can("rebalance")
+        if info and not self.state.progress.stepped:
             self._joiner.learn(info)
             self._lifecycle.learn_trainer(info)
-        elif (
-            info
-            and self.state.capabilities.can("rebalance")
-            and not info.capabilities.can("rebalance")
-        ):
+        elif info and could_shift and not info.capabilities.can("rebalance"):
             # The first step may rule them out, and this status follows that step's summary.
             self._joiner.rule_out_shifts(info.plan.micro_batches)
             self._reconfigurer.rule_out_shifts(info)
         if status.node is not None:
-            for step in self._joiner.heard(status.node, self._now):
-                self._take_step(step)
+            self._take_steps(self._joiner.heard(status.node, self._now))
 
     def _hear_event(self, event: events.Event, warning: bool) -> None:
         match event:
@@ -182,6 +168,10 @@ class Controller:
                 self._losses.hear(event)
             case _:
                 self._event_log.write(event, "warning" if warning else None)
+
+    def _take_steps(self, steps: Iterable[FinishedStep]) -> None:
+        for step in steps:
+            self._take_step(step)
 
     def _take_step(self, step: FinishedStep) -> None:
         self.pace.add(step)
@@ -204,18 +194,17 @@ class Controller:
         can = state.capabilities.can if info else lambda _: False
         can_save = can("restart") and can("save") and bool(launch and launch.shared_checkpoints)
         live = state.capabilities.moves_live and self._job.settings.move == "live"
+        total, progress = info.total_steps if info else None, state.progress
         return AllowedActions(
             can_rebalance=can("rebalance"),
             can_repartition=can("restart") and can("repartition"),
             can_reassign=can("restart") and can("reassign"),
             spare_ready=can_save and bool(self.membership.spares(self._now)),
             allow_requeue=can_save and self._job.settings.allow_requeue,
-            remaining_steps=info.total_steps - state.progress.step
-            if info and info.total_steps
-            else None,
-            startup_ms=state.progress.startup_ms,
-            restart_ms=state.progress.startup_ms * _RESTART_SHARE,
-            move_ms=state.progress.startup_ms * _MOVE_SHARE if live else None,
+            remaining_steps=total - progress.step if total else None,
+            startup_ms=progress.startup_ms,
+            restart_ms=progress.startup_ms * _RESTART_SHARE,
+            move_ms=progress.startup_ms * _MOVE_SHARE if live else None,
         )
 
     def _answer(self, request: Request, refusal: str | None, out_of_memory: bool) -> None:

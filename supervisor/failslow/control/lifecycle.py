@@ -15,6 +15,7 @@ from failslow.control.recovery.checkpoint_folder import CheckpointFolder
 from failslow.control.recovery.good_state import GoodStateTracker
 from failslow.control.recovery.launcher import CannotLaunch, Launcher
 from failslow.control.recovery.recoverer import Recoverer
+from failslow.control.recovery.resume import NothingToResume
 from failslow.control.state import Ending
 from failslow.control.transitions import JobState
 from failslow.measure.step import Step
@@ -145,10 +146,8 @@ class Lifecycle:
             self.exit(2, conflicts[0])
         elif ending and ending.deadline and self._now > ending.deadline:
             late = f"No save was done within --grace {self._job.settings.grace:g}"
-            if ending.problem:
-                self.exit(1, f"{ending.reason}. {late}. {ending.problem}")
-            else:
-                self.exit(ending.code or 1, f"{ending.reason}. {late}")
+            code, problem = (1, f". {ending.problem}") if ending.problem else (ending.code or 1, "")
+            self.exit(code, f"{ending.reason}. {late}{problem}")
 
     def _under_way(self) -> bool:
         return bool(self._state.generation) or self._membership.has_veterans()
@@ -182,13 +181,12 @@ class Lifecycle:
             farewell = (1, f"Node {node} was replaced by a spare while it was cut off")
             if self._recoverer.swap_in_spare(node, now, farewell, not state.good.snapshot):
                 return self._muster()
-        if absent and now - state.entered_at > self._job.settings.join_timeout:
-            return self.exit(
-                1,
-                f"Node rank(s) {absent} did not join within {self._job.settings.join_timeout:g} s. "
-                "Start them with the same command, or raise --join-timeout",
-            )
-        self._announcer.waiting_for(absent, now - state.entered_at)
+        waited, patience = now - state.entered_at, self._job.settings.join_timeout
+        if absent and waited > patience:
+            late = f"Node rank(s) {absent} did not join within {patience:g} s"
+            advice = "Start them with the same command, or raise --join-timeout"
+            return self.exit(1, f"{late}. {advice}")
+        self._announcer.waiting_for(absent, waited)
         nodes = membership.heard()
         not_before = max(state.failures.back_off_until, state.storage.retry_at)
         if absent or len(nodes) < state.nnodes or now < not_before:
@@ -204,7 +202,7 @@ class Lifecycle:
             return self.exit(2, why)
         try:
             launched = self._launcher.launch(nodes, shared, self._now)
-        except CannotLaunch as error:
+        except (CannotLaunch, NothingToResume) as error:
             return self.exit(1, str(error))
         if launched:
             progress = self._progress
@@ -232,14 +230,12 @@ class Lifecycle:
         if ending and nothing_to_save and state.trainer_info and state.capabilities.resumes:
             if not any(each and each.trainer_info for each in workers):
                 return self._end_without_saving(ending)
-        match self._watchdog.look(workers, self._now):
-            case "lost":
-                self._begin_clearing()
-            case "hang" if outcome.first_exit(workers):
-                self._begin_clearing()
-            case "hang":
-                state.instruct(intent="diagnose")
-                self._enter(JobState.DIAGNOSING)
+        found = self._watchdog.look(workers, self._now)
+        if found == "hang" and not outcome.first_exit(workers):
+            state.instruct(intent="diagnose")
+            self._enter(JobState.DIAGNOSING)
+        elif found:
+            self._begin_clearing()
 
     def _has_nothing_left_to_do(self, workers: list[Workers | None]) -> bool:
         state, progress = self._state, self._progress
@@ -281,7 +277,7 @@ class Lifecycle:
         workers = self._membership.workers(self._state.generation)
         self._enter(JobState.GATHERING)
         self._good.look(self._now)
-        decided, failure = self._recoverer.decide(workers, absent, self._note_stop)
+        decided = self._recoverer.decide(workers, absent, self._note_stop)
         self._good.judge(decided)
         if decided.exit_code and decided.saves_first:
             self._recoverer.prepare_final_save(decided.reason)
@@ -294,7 +290,7 @@ class Lifecycle:
             self._enter(JobState.FINISHING)
         else:
             self._progress.reason = decided.reason
-            self._recoverer.prepare_restart(decided, failure, self._now)
+            self._recoverer.prepare_restart(decided, self._now)
 
     def _note_stop(self, stopped: Stopped) -> None:
         self._progress.step = stopped.step or self._progress.step

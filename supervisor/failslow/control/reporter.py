@@ -1,12 +1,12 @@
 """Show how the job stands: in Redis for operators, and on node 0's console."""
 
+import json
 import math
 import time
 
 import structlog
 
 from failslow.bus import keys
-from failslow.bus.bus import workers_json
 from failslow.console import Console
 from failslow.control.annotations import Annotator
 from failslow.control.changes.mitigation import Mitigation
@@ -60,12 +60,6 @@ class Reporter:
         step = min(max(state.progress.step, 0), MAX_COUNT)
         total = total if total and 0 < total < MAX_COUNT else None
         seconds_left = max(0, total - step) * step_ms / 1000 if total and step_ms else math.inf
-        # A script may run without making any step that failslow can see.
-        unseen = (
-            not state.capabilities.hooked
-            and state.job_state == JobState.STARTING
-            and not trainer_info
-        )
         good_step, episodes = self._last_good_step(), self._mitigation.episodes
         at_risk = None if good_step is None else max(0, step - good_step)
         copied = state.good.copied_snapshot.step if state.good.copied_snapshot else 0
@@ -76,7 +70,7 @@ class Reporter:
         self._survey(now, bool(episodes))
         quiet = None if self._stepped_at is None else int(max(0, now - self._stepped_at))
         return Status(
-            state=JobState.RUNNING if unseen else state.job_state,
+            state=JobState.RUNNING if state.runs_unseen and not trainer_info else state.job_state,
             generation=state.announced_generation,
             step=step,
             total_steps=total,
@@ -155,12 +149,8 @@ class Reporter:
         self._stepped_at = time.monotonic()
 
     def _last_good_step(self) -> int | None:
-        state = self._state
-        return (
-            state.good.newest_step
-            if state.capabilities.uses_folder or state.good.snapshot
-            else None
-        )
+        good = self._state.good
+        return good.newest_step if self._state.capabilities.uses_folder or good.snapshot else None
 
     def _survey(self, now: float, slow: bool) -> None:
         """It looks at every node, so it is not done in every turn."""
@@ -193,6 +183,6 @@ class Reporter:
                 for info in each.workers.ranks
                 for location in self._membership.locate([info.rank], self._state.running_plan)
             ]
-            text = workers_json(sorted(workers, key=lambda worker: worker.rank))
+            text = json.dumps([each.model_dump() for each in sorted(workers, key=lambda w: w.rank)])
             self._workers = ((topology, outline), text)
         return self._workers[1]

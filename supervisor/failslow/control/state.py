@@ -254,6 +254,11 @@ class ControllerState(BaseModel, extra="forbid"):
         move, moved = self.order.directives.move, self.progress.moved_generation
         return bool(move and self.plans.request and move.generation > moved)
 
+    @property
+    def runs_unseen(self) -> bool:
+        """A script may run without making any step that failslow can see."""
+        return self.job_state == JobState.STARTING and not self.capabilities.hooked
+
     def marks(self) -> tuple[object, ...]:
         """They change whenever a successor would need to know. Comparing it whole is slow."""
         steps = (self.progress.step, self.good.saved_step)

@@ -6,7 +6,7 @@ from pydantic import BaseModel, ConfigDict, PlainSerializer
 
 from failslow.topology.layout import Topology
 
-Layout = Annotated[Topology, PlainSerializer(Topology.as_layout)]
+StoredTopology = Annotated[Topology, PlainSerializer(Topology.as_layout)]
 """A topology in a stored file or in `status`."""
 
 

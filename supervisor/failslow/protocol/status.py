@@ -3,7 +3,7 @@
 import datetime
 
 from failslow.measure.step import Episode
-from failslow.protocol.message import Layout, Message
+from failslow.protocol.message import Message, StoredTopology
 from failslow.topology.placement import Location
 
 MAX_NAMED_RANKS = 32
@@ -41,7 +41,7 @@ class Status(Message):
     generation: int
     step: int
     total_steps: int | None
-    layout: Layout
+    layout: StoredTopology
     layers: tuple[int, ...]
     micro_batches: tuple[int, ...]
     placement: tuple[int, ...]

@@ -16,10 +16,10 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from failslow.errors import UserError
-from failslow.protocol.message import Layout
+from failslow.protocol.message import StoredTopology
 from failslow.protocol.snapshots import Holding
 from failslow.storage import snapshots
-from failslow.storage.files import names_in, patiently, sync, write_atomically
+from failslow.storage.files import names_in, numbers_in, patiently, sync, write_atomically
 from failslow.topology.split import Plan
 
 FORMAT = 1
@@ -29,8 +29,6 @@ TRACKER = "latest_checkpointed_iteration.txt"
 _TRAIN_STATE, _STATE_TRACKER = "train_state.pt", "latest_train_state.pt"
 RUN_ID = "failslow_run_id.txt"
 """Not hidden, so that it is copied and deleted with the checkpoints."""
-_NAME = re.compile(r"iter_(\d{7,})")
-_DAMAGED = re.compile(r"iter_(\d{7,})\.damaged-.*")
 _UNTRACKED = re.compile(r"untracked-(\d+)-after-(\d+)")
 
 
@@ -48,7 +46,7 @@ class Manifest(BaseModel):
     format: int = FORMAT
     step: int
     model: dict[str, Any]
-    layout: Layout
+    layout: StoredTopology
     plan: Plan
     files: dict[str, FileSum]
     any_split: bool = True
@@ -88,8 +86,7 @@ class CheckpointStore:
 
     def steps(self) -> list[int]:
         """The published checkpoints, newest first."""
-        matches = map(_NAME.fullmatch, names_in(self.folder))
-        return sorted((int(match[1]) for match in matches if match), reverse=True)
+        return numbers_in(self.folder, r"iter_(\d{7,})")
 
     def read_manifest(self, step: int) -> Manifest | None:
         """None if it is missing or torn. An error in reading it is raised, and proves neither."""
@@ -192,12 +189,8 @@ class CheckpointStore:
     def set_snapshot_aside(self, step: int) -> Path:
         return snapshots.set_aside(self.folder, step)
 
-    def has_set_aside(self) -> bool:
-        return bool(self.damaged_steps())
-
     def damaged_steps(self) -> list[int]:
-        matches = map(_DAMAGED.fullmatch, names_in(self.folder))
-        return [int(match[1]) for match in matches if match]
+        return numbers_in(self.folder, r"iter_(\d{7,})\.damaged-.*")
 
     def private_names(self) -> list[str]:
         return names_in(self.private)
@@ -257,8 +250,7 @@ class CheckpointStore:
         return self.private / f"fence-{generation}"
 
     def fenced_generation(self) -> int:
-        endings = (name.partition("fence-")[2] for name in names_in(self.private))
-        return max((int(ending) for ending in endings if ending.isdecimal()), default=0)
+        return max(numbers_in(self.private, r"fence-(\d+)"), default=0)
 
     def hand_fence_to(self, generation: int) -> None:
         fence = self._fence(generation)
@@ -338,8 +330,7 @@ class CheckpointStore:
     def write_token(self, token: str) -> None:
         """Name a file for the token, as a new name shows through NFS's caches sooner."""
         self.private.mkdir(parents=True, exist_ok=True)
-        old = next(self.private.glob("token-*"), None)
-        if old:
+        if old := next(self.private.glob("token-*"), None):
             old.rename(self.private / f"token-{token}")
         else:
             (self.private / f"token-{token}").touch()

@@ -1,6 +1,7 @@
 """Writes that a crash cannot leave half done, and reads that outlast a hiccup."""
 
 import os
+import re
 import tempfile
 import time
 from collections.abc import Callable
@@ -36,6 +37,12 @@ def names_in(folder: Path) -> list[str]:
         return os.listdir(folder)
     except FileNotFoundError:
         return []
+
+
+def numbers_in(folder: Path, pattern: str) -> list[int]:
+    """The numbers that `pattern` captures in the names there, greatest first."""
+    matches = (re.fullmatch(pattern, name) for name in names_in(folder))
+    return sorted((int(match[1]) for match in matches if match), reverse=True)
 
 
 def sync(path: Path) -> None:

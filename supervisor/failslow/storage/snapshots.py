@@ -4,7 +4,6 @@ A part is a `.bin` with a `.json` that describes it. Each rank has several such 
 and so has each rank whose copies the node takes. One is whole while another is written.
 """
 
-import re
 import shutil
 import time
 from collections import defaultdict
@@ -15,9 +14,8 @@ from pydantic import ValidationError
 
 from failslow.protocol.snapshots import Holding, Part, SnapshotId
 from failslow.storage.budget import FULL
-from failslow.storage.files import names_in, sync, write_atomically
+from failslow.storage.files import names_in, numbers_in, sync, write_atomically
 
-_STORED = re.compile(r"snapshot_(\d{7,})")
 _BLOCK_BYTES = 64 << 20
 
 
@@ -35,8 +33,7 @@ def stored_on(checkpoints: Path, step: int, node: int) -> Path:
 
 def stored_steps(checkpoints: Path) -> list[int]:
     """Newest first."""
-    matches = map(_STORED.fullmatch, names_in(checkpoints))
-    return sorted((int(match[1]) for match in matches if match), reverse=True)
+    return numbers_in(checkpoints, r"snapshot_(\d{7,})")
 
 
 def places(folder: Path, local_rank: int, is_copy: bool = False) -> list[Path]:

@@ -53,9 +53,7 @@ class Dispatcher:
     def tick(self, now: float) -> None:
         state = self._state
         self._drills.expire(now)
-        # A script that makes no steps that failslow can see is running all the same.
-        hookless = state.job_state == JobState.STARTING and not state.capabilities.hooked
-        while state.requests.queue and (state.job_state == JobState.RUNNING or hookless):
+        while state.requests.queue and (state.job_state == JobState.RUNNING or state.runs_unseen):
             nodes = self._membership.heard()
             if state.plans.request or state.requests.ending or len(nodes) < state.nnodes:
                 return
@@ -90,24 +88,24 @@ class Dispatcher:
         self._reconfigurer.agree(request, prepared.target, prepared.reason)
         if prepared.ending:
             self._requests.end(prepared.ending, now)
-        elif prepared.target and prepared.live:
-            self._move(prepared.target, prepared.reason)
-        elif prepared.target and prepared.stop == Stop.NO:
-            self._state.direct(micro_batches=prepared.target.micro_batches)
         elif prepared.target:
+            self._order(prepared, prepared.target, now)
+
+    def _order(self, prepared: preparation.Preparation, target: Plan, now: float) -> None:
+        state, reason = self._state, prepared.reason
+        if prepared.live:
+            self._event_log.write(events.RestartBegun(f"Moving layers: {reason}", plan=target))
+            generation = state.announced_generation + 1
+            move = Move(id=state.order.serial, generation=generation, layers=target.layers)
+            state.direct(micro_batches=target.micro_batches, move=move)
+        elif prepared.stop == Stop.NO:
+            state.direct(micro_batches=target.micro_batches)
+        else:
             if prepared.detour:
                 self._event_log.write(events.UsingDisk(prepared.detour))
-            message = f"Restarting: {prepared.reason}"
-            self._event_log.write(events.RestartBegun(message, plan=prepared.target))
-            self._state.instruct(stop=max(prepared.stop, self._state.order.stop))
-            self._state.enter(JobState.STOPPING, now)
-
-    def _move(self, target: Plan, reason: str) -> None:
-        state = self._state
-        self._event_log.write(events.RestartBegun(f"Moving layers: {reason}", plan=target))
-        generation = state.announced_generation + 1
-        move = Move(id=state.order.serial, generation=generation, layers=target.layers)
-        state.direct(micro_batches=target.micro_batches, move=move)
+            self._event_log.write(events.RestartBegun(f"Restarting: {reason}", plan=target))
+            state.instruct(stop=max(prepared.stop, state.order.stop))
+            state.enter(JobState.STOPPING, now)
 
 
 def _is_ready(node: NodeStatus) -> bool:

@@ -3,10 +3,10 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from typing import Any
 
-from failslow.config.job import Job
 from failslow.control.changes.timing_windows import TimingWindows
-from failslow.control.state import ControllerState
+from failslow.control.context import Context
 from failslow.control.transitions import JobState
 from failslow.detect.advice import advise, describe
 from failslow.detect.detector import Detector
@@ -19,7 +19,6 @@ from failslow.protocol.actions import RESTARTS
 from failslow.protocol.capabilities import TrainerInfo
 from failslow.protocol.reports import Timings
 from failslow.protocol.requests import Request
-from failslow.runlog.event_log import EventLog
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
 
@@ -62,14 +61,9 @@ def _left_out(parts: Iterable[Timings]) -> str:
 
 
 class Mitigation:
-    def __init__(
-        self,
-        job: Job,
-        state: ControllerState,
-        event_log: EventLog,
-        submit: Callable[[Request], None],
-    ) -> None:
-        self._job, self._state, self._event_log, self._submit = job, state, event_log, submit
+    def __init__(self, context: Context, submit: Callable[[Request], None]) -> None:
+        self._job, self._state, _, self._event_log = context
+        self._submit = submit
         self._detector: Detector | None = None
         self._policy: Policy | None = None
         self._watched: Workload | None = None
@@ -81,15 +75,16 @@ class Mitigation:
         self._preflight_id = self._steps_since_asked = 0
         self.advice = ""
         """The latest plan, while a slowdown is open."""
-        if job.settings.preflight and not state.generation:
-            self._preflight_id = self._ask_for(preflight_test(state.topology))
+        if self._job.settings.preflight and not self._state.generation:
+            self._preflight_id = self._ask_for(preflight_test(self._state.topology))
 
     @property
     def episodes(self) -> tuple[Episode, ...]:
         return self._detector.open_episodes if self._detector else ()
 
     def observe(self, step: Step, allowed: AllowedActions) -> None:
-        trainer_info, topology = self._state.trainer_info, self._state.topology
+        state, settings = self._state, self._job.settings
+        trainer_info, topology = state.trainer_info, state.topology
         workload = Workload(topology)
         if trainer_info:
             workload = _workload_of(topology, trainer_info)
@@ -100,36 +95,30 @@ class Mitigation:
             self._watched = workload
             can_test = bool(trainer_info and trainer_info.capabilities.can("test"))
             # Ranks that take turns on a GPU would time each other, not the hardware.
-            can_test &= not self._job.settings.share_gpu
+            can_test &= not settings.share_gpu
             per_node, noisy_host = self._job.nproc_per_node, self._job.device == "cpu"
             self._detector = Detector(topology, can_test, per_node, noisy_host)
-            act = self._job.settings.mitigate == "auto"
-            self._policy = Policy(
-                workload, per_node, act, self._state.planner.healthy_plan, noisy_host
-            )
+            act = settings.mitigate == "auto"
+            self._policy = Policy(workload, per_node, act, state.planner.healthy_plan, noisy_host)
         self._report(self._detector.observe(step), step.step)
         self._steps_since_asked += 1
-        awaited = (
-            self._state.order.directives.test and self._steps_since_asked < _MAX_STEPS_FOR_A_TEST
-        )
-        may_ask = self._state.job_state == JobState.RUNNING and not awaited
+        awaited = state.order.directives.test and self._steps_since_asked < _MAX_STEPS_FOR_A_TEST
+        may_ask = state.job_state == JobState.RUNNING and not awaited
         if may_ask and (test := self._detector.take_test()):
             self._ask_for(test)
-        if self._state.order.directives.sample_every_step != self._detector.sample_every_step:
-            self._state.direct(sample_every_step=self._detector.sample_every_step)
-        if self._job.settings.device_timing:
+        if state.order.directives.sample_every_step != self._detector.sample_every_step:
+            state.direct(sample_every_step=self._detector.sample_every_step)
+        if settings.device_timing:
             in_window = self._windows.advance(step.time_ms, slow=bool(self.episodes))
-            self._state.instruct(
-                device_timing=in_window or step.step < self._state.hangs.timed_until
-            )
-        if self._job.settings.mitigate == "off":
+            state.instruct(device_timing=in_window or step.step < state.hangs.timed_until)
+        if settings.mitigate == "off":
             return
-        if self._state.planner.pinned != self._operator_pinned:
-            self._operator_pinned = self._state.planner.pinned
+        if state.planner.pinned != self._operator_pinned:
+            self._operator_pinned = state.planner.pinned
             (self._policy.pin if self._operator_pinned else self._policy.release)()
         if decision := self._policy.observe(step, self.episodes, allowed):
             self._propose(decision, step)
-        self._state.planner.healthy_plan = self._policy.healthy_plan
+        state.planner.healthy_plan = self._policy.healthy_plan
 
     def add_timings(self, timings: Timings) -> None:
         state = self._state
@@ -193,26 +182,18 @@ class Mitigation:
         if decision or request.change != Plan():
             reason = request.reason or "the operator asked"
             reverted = bool(decision and decision.revert)
-            self._plan_event(reverted, state.plans.current, reason, round(pause_ms), request.source)
+            plan, by = state.plans.current, request.source
+            self._plan_event(reverted, plan, reason, pause_ms=round(pause_ms), by=by)
 
     def ran_out_of_memory(self, plan: Plan, fallback: Plan) -> None:
         if self._policy:
             self._policy.ran_out_of_memory(plan, fallback)
         self._plan_event(True, fallback, f"{_words(plan)} ran out of memory")
 
-    def _plan_event(
-        self,
-        reverted: bool,
-        plan: Plan,
-        reason: str,
-        pause_ms: int | None = None,
-        by: str | None = None,
-    ) -> None:
+    def _plan_event(self, reverted: bool, plan: Plan, reason: str, **more: Any) -> None:
         kind, word = (events.PlanReverted, "Back to") if reverted else (events.PlanApplied, "Now")
         message, step = f"{word} {_words(plan)}", self._state.progress.step
-        self._event_log.write(
-            kind(message, step=step, reason=reason, plan=plan, pause_ms=pause_ms, by=by)
-        )
+        self._event_log.write(kind(message, step=step, reason=reason, plan=plan, **more))
 
     def _ask_for(self, test: HardwareTest) -> int:
         self._timings, self._steps_since_asked = {}, 0

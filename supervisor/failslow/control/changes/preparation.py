@@ -201,17 +201,14 @@ def check(request: Request, plan: Plan, trainer_info: TrainerInfo) -> None:
     if request.applied_to(plan).placement != plan.placement:
         needs.append("reassign")
     for remedy in needs:
-        if remedy in trainer_info.capabilities.refusals:
-            raise Refusal(
-                f"This job cannot take a {remedy}: {trainer_info.capabilities.refusals[remedy]}"
-            )
+        if remedy in (refusals := trainer_info.capabilities.refusals):
+            raise Refusal(f"This job cannot take a {remedy}: {refusals[remedy]}")
     if change.layers:
         holder = "stage" if trainer_info.topology.chunks == 1 else "model chunk"
         _check_counts(change.layers, plan.layers, "layers", holder)
     if change.micro_batches or request.action == "rebalance":
         _check_counts(change.micro_batches, plan.micro_batches, "micro-batches", "replica")
         _check_shift(change.micro_batches, trainer_info.shift_limits)
-    if change.placement and sorted(change.placement) != list(
-        range(trainer_info.topology.world_size)
-    ):
+    slots = range(trainer_info.topology.world_size)
+    if change.placement and sorted(change.placement) != list(slots):
         raise Refusal("A placement must give each rank a slot of its own")

@@ -5,14 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Literal
 
 from failslow.config.job import Job
+from failslow.control.nodes import outcome
 from failslow.control.nodes.deadlines import Deadlines
 from failslow.control.nodes.membership import NodeMembership
-from failslow.control.nodes.outcome import (
-    awaited_ranks,
-    exited_rank_is_awaited,
-    first_exit,
-    late_for_a_call,
-)
 from failslow.control.state import ControllerState
 from failslow.measure.step import Communicator
 from failslow.protocol import events
@@ -50,7 +45,7 @@ class Watchdog:
     def stranded(self, workers: Sequence[Workers | None], now: float) -> bool:
         """They wait for a rank that has exited."""
         quiet = self.deadlines.quiet(now) > _STRANDED_SECONDS
-        return quiet and exited_rank_is_awaited(workers, self._communicators())
+        return quiet and outcome.exited_rank_is_awaited(workers, self._communicators())
 
     def look(self, workers: Sequence[Workers | None], now: float) -> Literal["lost", "hang"] | None:
         state, heard = self._state, [each for each in workers if each]
@@ -70,12 +65,8 @@ class Watchdog:
         phases = phases or {start_up}
         self.deadlines.observe(activity, phases, now)
         # A script's own saves are known only as a phase.
-        if (
-            not capabilities.uses_folder
-            and self._saving
-            and "save" not in phases
-            and state.progress.stepped
-        ):
+        has_saved = self._saving and "save" not in phases
+        if has_saved and state.progress.stepped and not capabilities.uses_folder:
             state.hangs.script_saved_at = now
         self._saving = "save" in phases
 
@@ -106,13 +97,11 @@ class Watchdog:
         """Of a script that is left running, with a sentence about them."""
         if frozen := [info.rank for each in heard if each.suspended for info in each.ranks]:
             return frozen, ""
-        if (gone := first_exit(heard)) and gone.rank is not None:
+        if (gone := outcome.first_exit(heard)) and gone.rank is not None:
             return [gone.rank], f"Rank {gone.rank} {gone.summary}. "
-        ranks = list(awaited_ranks(heard, self._communicators()))
-        return (
-            ranks,
-            f"Rank(s) {ranks} have not entered the call that their peers wait in. " * bool(ranks),
-        )
+        ranks = list(outcome.awaited_ranks(heard, self._communicators()))
+        blame = f"Rank(s) {ranks} have not entered the call that their peers wait in. "
+        return ranks, blame if ranks else ""
 
     def _has_waited_enough(self, phases: set[str], now: float) -> bool:
         """For workers that may only be busy. They get the time of their most patient phase."""
@@ -167,7 +156,7 @@ class Watchdog:
         blame = f"rank(s) {ranks} had been suspended"
         if not ranks:
             rows = (row for each in found for row in each.positions)
-            ranks = list(late_for_a_call(rows, self._communicators()))
+            ranks = list(outcome.late_for_a_call(rows, self._communicators()))
             blame = f"rank(s) {ranks} did not enter the call that their peers wait in"
         if not ranks:
             self._state.hangs.timed_until = self._state.progress.step + _STEPS_TIMED_AFTER_A_HANG

@@ -43,15 +43,11 @@ class CheckpointFolder:
     """Nothing here waits for the disk, and no trouble with it is warned of twice."""
 
     def __init__(
-        self,
-        context: Context,
-        good: GoodStateTracker,
-        store: CheckpointStore,
-        background: Background,
+        self, context: Context, good: GoodStateTracker, store: CheckpointStore, thread: Background
     ) -> None:
         self._state, self._event_log = context.state, context.event_log
         self._storage, self._good = context.state.storage, good
-        self._store, self._background = store, background
+        self._store, self._thread = store, thread
         self._search: Future[StartingPoint] | None = None
         self._check: Future[list[int] | None] | None = None
         self._checked: _Wishes | None = None
@@ -66,11 +62,9 @@ class CheckpointFolder:
     ) -> StartingPoint | None:
         """None until the disk has answered well. Raises NothingToResume."""
         if not self._search:
-            self._searched_at = now
-            find = partial(
-                self._find, least_generation, snapshot, self._state.model_copy(deep=True)
-            )
-            self._search = self._background.submit(find, _QUICK_ANSWER_SECONDS)
+            self._searched_at, state = now, self._state.model_copy(deep=True)
+            find = partial(self._find, least_generation, snapshot, state)
+            self._search = self._thread.submit(find, _QUICK_ANSWER_SECONDS)
         if not self._search.done():
             if now - self._searched_at > _BLOCKED_SECONDS:
                 self.cannot_read(f"{self._store.folder} does not answer", now)
@@ -131,17 +125,16 @@ class CheckpointFolder:
         self._check, wishes = None, self._wishes()
         if wishes != self._checked or now - self._checked_at > _CHECK_SECONDS:
             self._checked, self._checked_at = wishes, now
-            self._check = self._background.submit(partial(self._restore, wishes))
+            self._check = self._thread.submit(partial(self._restore, wishes))
 
     def close(self) -> None:
         wishes = self._wishes()
-        self._background.submit(partial(wishes.run_state.save, self._store))
+        self._thread.submit(partial(wishes.run_state.save, self._store))
         if self._state.order.exit_code == 0:
-            wishes = replace(
-                wishes, saved_step=max(wishes.saved_step, self._state.good.saved_in_parts)
-            )
-        self._background.submit(partial(self._tidy_snapshots, wishes))
-        self._background.flush(_CLOSE_SECONDS)
+            saved_step = max(wishes.saved_step, self._state.good.saved_in_parts)
+            wishes = replace(wishes, saved_step=saved_step)
+        self._thread.submit(partial(self._tidy_snapshots, wishes))
+        self._thread.flush(_CLOSE_SECONDS)
 
     def _wishes(self) -> _Wishes:
         state, order = self._state, self._state.order
@@ -163,7 +156,7 @@ class CheckpointFolder:
         self._storage.checkpoints = known[:_REMEMBERED_CHECKPOINTS]
         if steps or not (self._checked and self._checked.saved_step):
             return
-        state.storage.checkpoints_gone = True
+        self._storage.checkpoints_gone = True
         if state.good.saved_step and state.progress.stepped and not state.storage.problem:
             state.direct(save_id=state.order.directives.save_id + 1)
             self._good.checkpoints_lost()

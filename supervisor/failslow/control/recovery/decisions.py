@@ -29,8 +29,8 @@ class FollowUp:
     """The request under way is given up, for this reason."""
     out_of_memory: bool = False
     reverts_plan: bool = False
-    checkpoint_damaged: bool = False
-    checkpoint_unreadable: bool = False
+    checkpoint_damaged: Failure | None = None
+    checkpoint_unreadable: Failure | None = None
     snapshot_damaged: bool = False
     failed_starts: int = 0
     """The snapshot was loaded, and then no step could be made. It counts so many times."""
@@ -89,18 +89,18 @@ def after_failure(
         return ended
     if cause == "state" and launch.resume.snapshot and not stepped:
         if _on_trial(state) and in_memory:
-            return after_failed_trial(story, cause)
+            return after_failed_trial(story, failure)
         return FollowUp(story, snapshot_damaged=True)
     if cause == "input" and not _on_trial(state) and not in_memory:
         return FollowUp(story, 1 if state.progress.furthest_step else 2)
     if loading and cause in ("state", "storage") and not launch.shared_checkpoints:
         return FollowUp(f"{story}. All nodes need the same checkpoint folder", 1)
     if failure and loading and (cause == "storage" or _mentions_read_error(failure)):
-        return FollowUp(story, checkpoint_unreadable=True)
+        return FollowUp(story, checkpoint_unreadable=failure)
     if cause == "state" and launch.resume.source == "disk":
-        return FollowUp(story, checkpoint_damaged=True)
+        return FollowUp(story, checkpoint_damaged=failure)
     if _on_trial(state):
-        return after_failed_trial(story, cause)
+        return after_failed_trial(story, failure)
     if cause == "memory" and request and request.action == "rebalance":
         return FollowUp(story, refusal=f"The old micro-batches stay: {story}", out_of_memory=True)
     if cause == "memory" and state.plans.fallbacks and not in_memory:
@@ -112,10 +112,11 @@ def after_failure(
     )
 
 
-def after_failed_trial(story: str, cause: str | None) -> FollowUp:
+def after_failed_trial(story: str, failure: Failure | None) -> FollowUp:
     """The workers died before their first step under a new plan."""
     refusal = f"No step could be made with the new plan, so the old plan stays: {story}"
-    return FollowUp(refusal, refusal=refusal, out_of_memory=cause == "memory")
+    out_of_memory = bool(failure and failure.cause == "memory")
+    return FollowUp(refusal, refusal=refusal, out_of_memory=out_of_memory)
 
 
 def after_divergence(job: Job, state: ControllerState, found: Divergence) -> FollowUp:
@@ -174,9 +175,8 @@ def divergence_advice(job: Job, state: ControllerState, found: Divergence) -> st
 
 def _give_up(state: ControllerState, end: FollowUp) -> FollowUp:
     unsaved = state.good.secured_step > state.good.saved_step and state.capabilities.can("save")
-    return replace(
-        end, saves_first=unsaved and not (state.requests.ending or state.failures.tried_final_save)
-    )
+    asked_already = state.requests.ending or state.failures.tried_final_save
+    return replace(end, saves_first=unsaved and not asked_already)
 
 
 def _ended_unsaved(state: ControllerState, story: str) -> FollowUp | None:

@@ -4,12 +4,7 @@ from failslow.control.changes.reconfiguration import Reconfigurer
 from failslow.control.context import Context
 from failslow.control.recovery.checkpoint_folder import CheckpointFolder
 from failslow.control.recovery.good_state import GoodStateTracker
-from failslow.control.recovery.resume import (
-    NothingToResume,
-    StartingPoint,
-    needs_no_folder,
-    usable_snapshot,
-)
+from failslow.control.recovery.resume import StartingPoint, needs_no_folder, usable_snapshot
 from failslow.protocol.orders import Launch, Stop
 from failslow.protocol.reports import NodeStatus
 
@@ -30,7 +25,7 @@ class Launcher:
         self._good, self._folder, self._reconfigurer = good, folder, reconfigurer
 
     def launch(self, nodes: list[NodeStatus], shared: bool, now: float) -> bool:
-        """False while it has to wait for the disk or for a port."""
+        """False while it has to wait for the disk or for a port. It may raise NothingToResume."""
         state, job = self._state, self._job
         if not (point := self._starting_point(nodes, now)):
             return False
@@ -45,23 +40,21 @@ class Launcher:
                 )
             return False
         self._good.launching(point, now)
-        resume = point.resume
+        resume, addresses = point.resume, _addresses(nodes)
         launch = Launch(
             generation=point.generation,
             nnodes=state.nnodes,
             topology=state.topology,
             plan=plan,
             resume=resume,
-            rendezvous_addr=_address_of(nodes, first_node),
+            rendezvous_addr=addresses[first_node],
             rendezvous_port=nodes[first_node].free_port,
             shared_checkpoints=shared,
             copied=state.good.copied_snapshot if resume.snapshot else None,
             run=state.order.run.id,
             saved_step=state.good.saved_step,
             inherited=resume.generation < state.good.first_generation,
-            peers=tuple(
-                (_address_of(nodes, i), each.snapshot_port) for i, each in enumerate(nodes)
-            ),
+            peers=tuple(zip(addresses, (node.snapshot_port for node in nodes), strict=True)),
         )
         test = state.order.directives.test if not state.generation else None
         state.direct(micro_batches=plan.micro_batches, move=None, test=test)
@@ -86,14 +79,10 @@ class Launcher:
                 f"{state.storage.problem}. Nothing in it was changed. Mend it, and run the same "
                 "command again"
             )
-        try:
-            return self._folder.starting_point(generation, snapshot, now)
-        except NothingToResume as error:
-            raise CannotLaunch(str(error)) from error
+        return self._folder.starting_point(generation, snapshot, now)
 
 
-def _address_of(nodes: list[NodeStatus], node: int) -> str:
+def _addresses(nodes: list[NodeStatus]) -> list[str]:
     """Node 0's supervisor reaches Redis over loopback, so only the others know its address."""
-    if nodes[node].node != 0:
-        return nodes[node].address
-    return next((other.master_seen_as for other in nodes if other.node != 0), nodes[node].address)
+    seen_as = next((other.master_seen_as for other in nodes if other.node != 0), None)
+    return [node.address if node.node != 0 or seen_as is None else seen_as for node in nodes]

@@ -31,28 +31,26 @@ class Recoverer:
 
     def decide(
         self, workers: list[Workers | None], absent: list[int], note_stop: Callable[[Stopped], None]
-    ) -> tuple[FollowUp, Failure | None]:
+    ) -> FollowUp:
         """Call once the generation's workers are gone."""
         state, name_failure = self._state, self._name_failure
         stopped = outcome.orderly_stop(workers, state)
-        died_moving = state.moving and stopped and not any(w and w.stopped for w in workers)
-        if stopped and died_moving and stopped.state == "memory":
+        in_memory = stopped and stopped.state == "memory"
+        died_moving = state.moving and in_memory and not any(w and w.stopped for w in workers)
+        if stopped and died_moving:
             note_stop(stopped)
-        else:
-            died_moving = False
         if found := outcome.divergence(workers, state.topology):
-            return self._after_divergence(found), None
+            return self._after_divergence(found)
         if died_moving and not (absent or state.requests.ending):
-            story, failure = name_failure(workers, absent)
-            return decisions.after_failed_trial(story, failure.cause if failure else None), None
+            return decisions.after_failed_trial(*name_failure(workers, absent))
         if stopped:
             if any(each and each.failures for each in workers):
                 name_failure(workers, absent)
             note_stop(stopped)
-            return decisions.after_stop(self._job, state, stopped), None
+            return decisions.after_stop(self._job, state, stopped)
         story, failure = name_failure(outcome.blame_early_exit(workers), absent)
         loaded = all(each and each.trainer_info for each in workers) and not absent
-        return decisions.after_failure(self._job, state, story, failure, loaded), failure
+        return decisions.after_failure(self._job, state, story, failure, loaded)
 
     def step_made(self, first: bool, furthest: bool) -> None:
         if first:
@@ -67,7 +65,7 @@ class Recoverer:
         self._reconfigurer.abort(reason)
         self._failures.tried_final_save = True
 
-    def prepare_restart(self, decided: FollowUp, failure: Failure | None, now: float) -> None:
+    def prepare_restart(self, decided: FollowUp, now: float) -> None:
         failures, launch = self._failures, self._state.order.launch
         assert launch
         failures.back_off_until = now + decided.back_off_seconds
@@ -79,9 +77,9 @@ class Recoverer:
         if decided.reverts_plan:
             given_up = self._reconfigurer.fall_back()
             self._mitigation.ran_out_of_memory(given_up, self._state.plans.current)
-        if decided.checkpoint_damaged and failure:
+        if failure := decided.checkpoint_damaged:
             self._folder.found_damaged(launch.resume.step, failure.summary)
-        if decided.checkpoint_unreadable and failure:
+        if failure := decided.checkpoint_unreadable:
             self._folder.cannot_read(failure.summary, now)
         if decided.swaps_drained_nodes:
             self._swap_drained_nodes(now)
@@ -103,9 +101,8 @@ class Recoverer:
         failures = [failure for each in workers if each for failure in each.failures]
         first = min(failures, key=lambda f: (f.cause == "echo", f.time), default=None)
         if absent:
-            assert state.order.launch
             slots = (n * job.nproc_per_node + i for n in absent for i in range(job.nproc_per_node))
-            ranks = sorted(map(state.order.launch.plan.rank_in, slots))
+            ranks = sorted(map(state.running_plan.rank_in, slots))
             hosts = [status.host for node in absent if (status := self._membership.status(node))]
             story = f"Node(s) {absent} ({', '.join(hosts)}) went silent"
             self._event_log.write(

@@ -73,8 +73,8 @@ def test_gloo_is_given_an_interface_only_if_the_hosts_name_would_mislead_it(
     monkeypatch.setattr(
         environment, "_own_name_is_reachable", environment._own_name_is_reachable.__wrapped__
     )
-    nodes, launch = job().model_copy(update={"nnodes": nnodes}), SimpleNamespace(rendezvous_addr="")
-    variables = environment.generation_variables(nodes, launch, tmp_path)
+    launch = SimpleNamespace(nnodes=nnodes, rendezvous_addr="")
+    variables = environment.generation_variables(job(), launch, tmp_path)
     assert variables.get("GLOO_SOCKET_IFNAME") == ("ib0" if needed else None)
 
 

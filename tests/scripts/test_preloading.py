@@ -21,7 +21,7 @@ from tests.scripts.test_bootstrap import job_for
 # generation with those ranks, and answers with their output.
 AGENT = """
 import json, os, sys, types
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 from failslow.node.workers.standby_pool import StandbyPool
 from failslow.system import linux
 import structlog
@@ -30,7 +30,7 @@ structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
 linux.adopt_orphans()
 settings = types.SimpleNamespace(start_method="auto")
 job = types.SimpleNamespace(settings=settings, nproc_per_node=2, device="cuda", script=sys.argv[1:])
-loop, ahead = Loop([]), bytearray()
+loop, ahead = EventLoop([]), bytearray()
 pool = StandbyPool(job, loop, dict(os.environ), ahead.extend)
 
 def warm_up():
@@ -267,5 +267,5 @@ def test_every_variable_that_a_rank_is_given_is_watched():
         rendezvous_addr="",
         rendezvous_port=1,
     )
-    sharing = SimpleNamespace(nproc_per_node=1, nnodes=1, shared_gpus=1)
+    sharing = SimpleNamespace(nproc_per_node=1, shared_gpus=1)
     assert environment.rank_variables(sharing, launch, 0, 0).keys() <= rank_variables.ALL

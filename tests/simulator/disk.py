@@ -124,6 +124,9 @@ class Disk:
     def damaged_steps(self):
         return self.damaged
 
+    def has_set_aside(self):
+        return bool(self.damaged)
+
     def tracker(self):
         return None if self.tracked_step() is None else str(self.tracked)
 

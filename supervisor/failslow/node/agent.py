@@ -13,7 +13,7 @@ import structlog
 from failslow.config.job import Job
 from failslow.config.settings import port_range
 from failslow.console import Console
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 from failslow.node.network import PortReserve
 from failslow.node.services import Services
 from failslow.node.sharing import SharingCheck
@@ -62,7 +62,7 @@ class Agent:
         agent_id: str,
         memory_folder: Path,
         env: dict[str, str],
-        loop: Loop,
+        loop: EventLoop,
         uplink: Uplink,
         console: Console,
         services: Services | None,

@@ -13,7 +13,7 @@ from failslow.node import guardian
 from failslow.system import linux
 
 
-class Loop:
+class EventLoop:
     def __init__(self, signals: Iterable[int]) -> None:
         self._selector = selectors.DefaultSelector()
         self._exit_handlers: dict[int, Callable[[int], None]] = {}

@@ -10,7 +10,7 @@ import structlog
 from failslow.bus.password import PASSWORD_VARIABLE
 from failslow.bus.server import RedisServer
 from failslow.control.state_file import ControllerStart
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 from failslow.node.network import is_free
 from failslow.node.workers.output import OutputPipe
 from failslow.runlog.writer import BackgroundWriter
@@ -44,7 +44,7 @@ class _Service:
 
 class Services:
     def __init__(
-        self, loop: Loop, server: RedisServer, start: ControllerStart, lease: Lease
+        self, loop: EventLoop, server: RedisServer, start: ControllerStart, lease: Lease
     ) -> None:
         self._loop, self._server, self._start, self.lease = loop, server, start, lease
         self._redis, self._controller = _Service("Redis"), _Service("The controller")

@@ -23,7 +23,7 @@ from failslow.control.state_file import ControllerStart, begin_state
 from failslow.errors import UserError
 from failslow.node import guardian, memory_folder
 from failslow.node.agent import Agent
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 from failslow.node.network import claim, has_ipv6, is_free
 from failslow.node.services import Services
 from failslow.node.setup_checks import CPU_TORCH, torch_lacks_cuda
@@ -59,7 +59,7 @@ def supervise(job: Job) -> NoReturn:
     # nohup ignores SIGHUP, and then it must not stop the job.
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     _split_off_guardian(memory, janitor)
-    loop = Loop(set(STOP_SIGNALS) - ignored)
+    loop = EventLoop(set(STOP_SIGNALS) - ignored)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _GUARDED_SIGNALS)
     env = base_environment(job, os.environ)
     masker = Masker(job, env)
@@ -146,7 +146,7 @@ def _split_off_guardian(memory: Path, janitor: int) -> None:
 
 
 def _host_control_plane(
-    job: Job, agent_id: str, memory: Path, loop: Loop
+    job: Job, agent_id: str, memory: Path, loop: EventLoop
 ) -> tuple[RedisServer, Services]:
     store = CheckpointStore(job.ckpt_dir)
     lease = _take_lease(job, store)

@@ -189,6 +189,9 @@ class CheckpointStore:
     def set_snapshot_aside(self, step: int) -> Path:
         return snapshots.set_aside(self.folder, step)
 
+    def has_set_aside(self) -> bool:
+        return bool(self.damaged_steps())
+
     def damaged_steps(self) -> list[int]:
         return numbers_in(self.folder, r"iter_(\d{7,})\.damaged-.*")
 

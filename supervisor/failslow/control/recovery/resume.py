@@ -52,7 +52,7 @@ def choose_state(
     """`snapshot`, unless a checkpoint is newer. It reads the disk, and may raise OSError."""
     capabilities, found = state.expected.capabilities, state.good.inheritance
     known = state.good.saved_step
-    if known and not (snapshot or store.steps() or store.damaged_steps()):
+    if known and not (snapshot or store.steps() or store.has_set_aside()):
         raise OSError(f"the checkpoint of step {known} has gone from {store.folder}")
     if state.storage.damaged and state.storage.damaged[0] in store.steps():
         _discard(store, *state.storage.damaged, event_log)

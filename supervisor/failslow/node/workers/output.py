@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from failslow.config.masking import CUT
 from failslow.console import UNFINISHED
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 
 _LONGEST_LINE = 1 << 16
 _TAIL_LINES = 30
@@ -20,7 +20,7 @@ _REDRAW_SECONDS = 1.0
 
 
 class OutputPipe:
-    def __init__(self, loop: Loop, tag: str, sink: Callable[[bytes], None]) -> None:
+    def __init__(self, loop: EventLoop, tag: str, sink: Callable[[bytes], None]) -> None:
         self._loop, self._tag, self._sink = loop, f"[{tag}] ".encode(), sink
         self._reader, self.writer = os.pipe()
         """Give `writer` to the child, and then close it."""

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import structlog
 
 from failslow.config.job import Job
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 from failslow.node.workers.environment import standby_command
 from failslow.node.workers.failures import describe_exit
 from failslow.node.workers.output import OutputPipe
@@ -41,7 +41,7 @@ class StandbyPool:
     """One process that forks all workers, or, where that cannot be, one for each rank."""
 
     def __init__(
-        self, job: Job, loop: Loop, env: dict[str, str], sink: Callable[[bytes], None]
+        self, job: Job, loop: EventLoop, env: dict[str, str], sink: Callable[[bytes], None]
     ) -> None:
         self._job, self._loop, self._env, self._sink = job, loop, env, sink
         self._forks = job.settings.start_method == "auto"

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from pydantic import ValidationError
 
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 from failslow.protocol.reports import Diverged, MoveFailed, Phase, Stopped
 from failslow.protocol.worker_messages import (
     WORKER_REPORTS,
@@ -25,7 +25,7 @@ _LONGEST_MESSAGE = 8 << 20
 class WorkerConnection:
     def __init__(
         self,
-        loop: Loop,
+        loop: EventLoop,
         connection: socket.socket,
         on_report: Callable[["WorkerConnection", WorkerReport], None],
     ) -> None:

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import psutil
 
 from failslow.node import guardian
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 from failslow.node.telemetry.sensors import Sensors
 from failslow.node.telemetry.summaries import Telemetry
 from failslow.node.workers import environment
@@ -52,7 +52,7 @@ _STACK_DUMP_SECONDS = 1.0
 class Site:
     """What the generations on a node have in common."""
 
-    loop: Loop
+    loop: EventLoop
     env: dict[str, str]
     standby_pool: StandbyPool | None
     sensors: Sensors

@@ -9,17 +9,15 @@ from failslow.plan.decision import AllowedActions, Decision, action_between, rep
 from failslow.plan.escalation import Escalation
 from failslow.plan.estimator import Estimator
 from failslow.plan.faults import Fault, Faults
-from failslow.plan.model import Model
+from failslow.plan.level_filter import WINDOW
+from failslow.plan.model import CostModel
 from failslow.plan.offloaded_devices import OffloadedDevices
-from failslow.plan.remedies import MIN_GAIN, Remedies
-from failslow.plan.track import WINDOW
+from failslow.plan.remedies import MIN_GAIN, CandidatePlans
 from failslow.plan.trial import Trial
 from failslow.plan.wording import duration, outlook
 from failslow.plan.workload import Workload
 from failslow.protocol.actions import Action
 from failslow.topology.split import Plan, even_split
-
-__all__ = ["AllowedActions", "Decision", "Policy", "Workload"]
 
 MIN_SAMPLES = 3
 # Steps to skip after a search that found nothing, with a fault open and without.
@@ -27,6 +25,10 @@ IDLE_STEPS, IDLE_STEPS_WHEN_HEALTHY = 2, 6
 MAX_LATE_STEPS = 20
 BARRED_AFTER_FAILURE, BARRED_AFTER_OUT_OF_MEMORY, BARRED_AFTER_NO_HELP = 100, 4, 300
 MIN_GAIN_FOR_OLD_PLACEMENT = 0.1
+
+
+def _shape(counts: Sequence[int]) -> tuple[int, int]:
+    return len(counts), sum(counts)
 
 
 class Policy:
@@ -93,7 +95,7 @@ class Policy:
             return None
         present = self._estimator.model()
         model = self._estimator.lasting(present, self._faults.slow_since)
-        remedies = Remedies(self._estimator, model, self._ranks_per_node, step.plan, allowed)
+        remedies = CandidatePlans(self._estimator, model, self._ranks_per_node, step.plan, allowed)
         if self._trial:
             decision = self._review(self._trial, present, allowed)
         elif self._open and not (
@@ -166,13 +168,10 @@ class Policy:
         if plan == self._plan and self.healthy_plan is not None:
             return
         healthy_plan = plan if self.healthy_plan is None else self.healthy_plan
-        if (len(healthy_plan.layers), sum(healthy_plan.layers)) != (
-            len(plan.layers),
-            sum(plan.layers),
-        ):
+        if _shape(healthy_plan.layers) != _shape(plan.layers):
             healthy_plan = replace(healthy_plan, layers=plan.layers)
-        total, replicas = sum(plan.micro_batches), len(plan.micro_batches)
-        if (len(healthy_plan.micro_batches), sum(healthy_plan.micro_batches)) != (replicas, total):
+        replicas, total = _shape(plan.micro_batches)
+        if _shape(healthy_plan.micro_batches) != (replicas, total):
             # The global batch has changed, as in a ramp-up.
             moved = replicas and healthy_plan.micro_batches != self._plan.micro_batches
             counts = even_split(total, replicas) if moved else plan.micro_batches
@@ -209,13 +208,10 @@ class Policy:
         return self.healthy_plan or self._plan
 
     def _off_healthy_plan(self) -> bool:
-        healthy_plan, plan = self._healthy_plan(), self._plan
-        return (healthy_plan.layers, healthy_plan.micro_batches) != (
-            plan.layers,
-            plan.micro_batches,
-        )
+        healthy, plan = self._healthy_plan(), self._plan
+        return healthy.layers != plan.layers or healthy.micro_batches != plan.micro_batches
 
-    def _review(self, trial: Trial, model: Model, allowed: AllowedActions) -> Decision | None:
+    def _review(self, trial: Trial, model: CostModel, allowed: AllowedActions) -> Decision | None:
         if self._plan != trial.decision.plan:
             self._trial = None
             return None
@@ -233,7 +229,7 @@ class Policy:
         self._undo = verdict if repays(gain_ms, cost_ms, allowed) else None
         return self._undo
 
-    def _go_back(self, remedies: Remedies, allowed: AllowedActions) -> Decision | None:
+    def _go_back(self, remedies: CandidatePlans, allowed: AllowedActions) -> Decision | None:
         current_ms = remedies.current_ms
         if self._off_healthy_plan():
             healed = self._offloaded.healed(remedies.model)
@@ -268,7 +264,7 @@ class Policy:
         so_far = f"Nothing is slow now, and this plan has cost {duration(self._forgone_ms)}"
         return replace(back, reason=f"{so_far}; {outlook(self._plan, back, cost_ms)}.")
 
-    def _advise(self, decision: Decision, remedies: Remedies) -> Decision | None:
+    def _advise(self, decision: Decision, remedies: CandidatePlans) -> Decision | None:
         self._idle_steps = IDLE_STEPS
         for old in self._advised:
             if (old.action, old.nodes) != (decision.action, decision.nodes):

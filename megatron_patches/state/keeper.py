@@ -49,7 +49,7 @@ class StateKeeper:
         """
         self._session, self._layers, assignment = session, tuple[int, ...](), session.assignment
         topology = megatron_topology()
-        origin |= {"run": assignment.launch.run, "nnodes": assignment.job.nnodes}
+        origin |= {"run": assignment.launch.run, "nnodes": assignment.launch.nnodes}
         self._lineage = Lineage(
             as_definition(definition | topology.as_layout() | {"ep": topology.ep}),
             Origin(topology=topology, **origin),

@@ -117,11 +117,15 @@ class StateKeeper:
         self._schedule.make_room(self._needs())
         self._session.channel.send(SnapshotTaken())
 
-    def has_room_ready(self) -> bool:
+    def has_room_ready(self, step: int) -> bool:
         """Begins to get memory for the state, so that training can go on until it is there."""
-        if not self._reserving:
-            self._reserving = self._snapshots.reserve(self._needs().part)
-        return self._unproven or not on_any_rank(not is_ready(self._reserving))
+        snapshots, size, earlier = self._snapshots, self._needs().part, self._reserving
+        # Which place is next changes with each snapshot.
+        self._schedule.keep_latest(step)
+        too_small = len(snapshots.places.spare(snapshots.protected).content) < size
+        if not earlier or (earlier.done() and not earlier.exception() and too_small):
+            earlier = self._reserving = snapshots.reserve(size)
+        return self._unproven or not on_any_rank(not is_ready(earlier))
 
     def hand_over(self, progress: Progress, step: int, stays: bool = False) -> str | None:
         """Leave the state in memory. Returns why that failed, the same on all ranks.
@@ -151,7 +155,7 @@ class StateKeeper:
 
     def begin_move(self, step: int, progress: Progress) -> bool:
         """True if the agreed move can be made now. The state is then in memory."""
-        if not self.has_room_ready():
+        if not self.has_room_ready(step):
             return False
         with self._session.phase("handover"):
             problem = self.hand_over(progress, step)
@@ -179,7 +183,6 @@ class StateKeeper:
         """Go to another split, with the state that has been handed over."""
         torch.cuda.synchronize()
         self._state.free()
-        heap.release_freed_memory()
         rebuild(layers)
         return self.resume()
 

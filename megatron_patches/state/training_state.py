@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -18,6 +19,8 @@ from megatron_patches.state.optimizer_shards import gather_weights, unchained, w
 from megatron_patches.state.rng import capture_rng, restore_rng
 from megatron_patches.state.shards import Shard
 from megatron_patches.state.transformer_engine import Fp8Scales, make_adam_state
+
+_PLAIN_ADAM = (torch.optim.Adam, torch.optim.AdamW)
 
 
 class TrainingState:
@@ -43,6 +46,13 @@ class TrainingState:
                 optimizer.init_state_fn(optimizer.optimizer, optimizer.config)
         whole = [*model_shards(self._places), *self._scales.shards()]
         return with_optimizer(whole, self._optimizer)
+
+    def leave_moments_unset(self) -> None:
+        """Call first, where a snapshot is about to fill them. Zeros would cost a pass."""
+        with mock.patch.object(torch, "zeros_like", torch.empty_like):
+            for optimizer in self._optimizers:
+                if optimizer.init_state_fn and type(optimizer.optimizer) in _PLAIN_ADAM:
+                    optimizer.init_state_fn(optimizer.optimizer, optimizer.config)
 
     def finish_loading(self) -> None:
         """On all ranks together, once the tensors of `shards` have been written."""

@@ -22,7 +22,8 @@ class Layers:
     ) -> None:
         self._session, self._trainer, self._features = session, trainer, features
         splits = self._splits = setup.splits
-        self.model = BuiltModel(built, splits.first, splits, features)
+        from_memory = bool(session.assignment.launch.resume.snapshot)
+        self.model = BuiltModel(built, splits.first, splits, features, from_memory)
         self.keeper: StateKeeper | None = None
         """None where the state cannot wait in memory."""
         if self.model.state:
@@ -124,6 +125,6 @@ class Layers:
     def _rebuild(self, layers: tuple[int, ...]) -> None:
         with unset_weights():
             built = self._trainer.rebuild(layers)
-        self.model = BuiltModel(built, layers, self._splits, self._features)
+        self.model = BuiltModel(built, layers, self._splits, self._features, empty=True)
         assert self.keeper and self.model.state, self._features.why_not_in_memory
         self.keeper.follow(self.model.state, self.model.split)

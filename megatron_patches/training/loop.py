@@ -233,7 +233,7 @@ class Loop:
             if has_a_save:
                 self._save_now()
             return Stopped(step=step)
-        if session.stop == Stop.HAND_OVER and keeper and not keeper.has_room_ready():
+        if session.stop == Stop.HAND_OVER and keeper and not keeper.has_room_ready(step):
             return None
         if session.stop == Stop.HAND_OVER and self._hand_over():
             return Stopped(step=step, state="memory")

@@ -21,10 +21,13 @@ def built_configs(built: Built, settings: Configs) -> Configs:
 
 
 class BuiltModel:
-    """Every rank makes one after each build. `asked` is the split, if not the script's own."""
+    """Every rank makes one after each build.
+
+    `asked` is the split, if not the script's own. An `empty` one is to be filled from memory.
+    """
 
     def __init__(
-        self, built: Built, asked: tuple[int, ...], splits: Splits, features: Features
+        self, built: Built, asked: tuple[int, ...], splits: Splits, features: Features, empty: bool
     ) -> None:
         self.built = built
         self.chunks, self.optimizer, self.scheduler = built
@@ -36,7 +39,7 @@ class BuiltModel:
                 f"The script built layers {list(self.split)} when asked for {list(asked)}: it "
                 f"ignores {splits.setting}"
             )
-        self.state = self._find_state(features)
+        self.state = self._find_state(features, empty)
         """None unless all of it has names on all ranks."""
         self.state_bytes = self.state.size() if self.state else 0
 
@@ -53,10 +56,12 @@ class BuiltModel:
         features.refuse(["repartition", "handover"] if topology.pp > 1 else ["repartition"], why)
         return ()
 
-    def _find_state(self, features: Features) -> TrainingState | None:
+    def _find_state(self, features: Features, empty: bool) -> TrainingState | None:
         if self.optimizer is None or not features.can("handover"):
             return None
         state = TrainingState(self.chunks, self.optimizer)
+        if empty:
+            state.leave_moments_unset()
         why = find_unnamed(state)
         # Looking made the optimizer's state, which needs its count of steps.
         with contextlib.suppress(*(AttributeError, KeyError, TypeError) if why else ()):

@@ -21,8 +21,7 @@ def keep_freed_memory() -> None:
 def release_freed_memory() -> None:
     """A new model does not fill every gap that the old one left, and the gaps would add up.
 
-    Pages that were just released come back soonest, above all in a virtual machine, and huge
-    pages take fewer faults. On a GPU this does nothing.
+    Huge pages take fewer faults. On a GPU this does nothing.
     """
     if _start:
         _libc.malloc_trim(0)

@@ -19,7 +19,7 @@ from megatron_patches.distributed.collectives import (
     on_any_rank,
     transfer,
 )
-from megatron_patches.profiling.pacing import Pacer
+from megatron_patches.profiling.drills import DrillPacer
 
 Result = TypeVar("Result")
 
@@ -65,7 +65,7 @@ def disjoint_rounds(pairs: Iterable[tuple[int, int]]) -> list[list[tuple[int, in
     return [members for _, members in rounds]
 
 
-def run_test(test_id: int, test: HardwareTest, pacer: Pacer) -> Timings:
+def run_test(test_id: int, test: HardwareTest, pacer: DrillPacer) -> Timings:
     """Every rank calls this. It draws no random numbers, so training goes on as it would have."""
     rank, device = dist.get_rank(), exchange_device()
     sizes, memory = _SIZES[device.type], _Memory(device)
@@ -165,7 +165,7 @@ def _median_ms(device: torch.device, work: Callable[[], None], seconds: float = 
     return statistics.median(times[-max(_REPEATS, len(times) // 3) :])
 
 
-def _time_matmul(device: torch.device, sizes: _Sizes, pacer: Pacer) -> float:
+def _time_matmul(device: torch.device, sizes: _Sizes, pacer: DrillPacer) -> float:
     dtype = torch.float16 if device.type == "cuda" else torch.float32
     # A GPU draws little power on constant operands, which would hide a power cap.
     wave = torch.arange(sizes.side, device=device, dtype=torch.float32)

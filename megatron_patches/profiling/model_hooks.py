@@ -11,13 +11,13 @@ from megatron.core.transformer.transformer_block import TransformerBlock
 
 from megatron_patches.distributed.topology import blocks, has_experts
 from megatron_patches.patching.functions import require
-from megatron_patches.profiling.pacing import Pacer
+from megatron_patches.profiling.drills import DrillPacer
 from megatron_patches.profiling.stopwatch import Span, Stopwatch
 from megatron_patches.profiling.timeline import MlpSpan
 
 
 def instrument(
-    stopwatch: Stopwatch, pacer: Pacer, chunks: Sequence[torch.nn.Module], optimizer: Any
+    stopwatch: Stopwatch, pacer: DrillPacer, chunks: Sequence[torch.nn.Module], optimizer: Any
 ) -> None:
     """Call again with a rebuilt model and optimizer, which take the place of the old ones."""
     _schedule().timer = ForwardTimer(stopwatch, pacer, chunks)
@@ -76,7 +76,7 @@ class ForwardTimer:
     """
 
     def __init__(
-        self, stopwatch: Stopwatch, pacer: Pacer | None, chunks: Sequence[torch.nn.Module]
+        self, stopwatch: Stopwatch, pacer: DrillPacer | None, chunks: Sequence[torch.nn.Module]
     ) -> None:
         self.stopwatch, self._pacer = stopwatch, pacer
         self._blocks: WeakKeyDictionary[torch.nn.Module, list[TransformerBlock]]

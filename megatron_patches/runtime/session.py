@@ -20,11 +20,11 @@ from megatron_patches.distributed.collectives import (
     unrecorded,
     wait_until_all_are_through,
 )
+from megatron_patches.profiling.drills import DrillPacer
 from megatron_patches.profiling.hardware_test import run_test
 from megatron_patches.profiling.stopwatch import Stopwatch
 from megatron_patches.profiling.trace import Trace
 from megatron_patches.runtime.channel import Channel
-from megatron_patches.runtime.drills import DrillPacer
 
 # Long enough for a refusal to reach the controller, and for it to take its order back.
 _SECONDS_AFTER_A_DECLINE = 2

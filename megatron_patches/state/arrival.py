@@ -11,8 +11,8 @@ import torch
 
 from failslow.protocol.worker_messages import Assignment
 from megatron_patches.state.gathering import spans_beside
+from megatron_patches.state.memory_folder import MemoryFolder
 from megatron_patches.state.shards import FACTOR, Scaled, Shard
-from megatron_patches.state.transports.memory_folder import MemoryFolder
 
 
 class Arrival:

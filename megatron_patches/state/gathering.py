@@ -6,15 +6,20 @@ rank to rank. Only what is missing on some node is ever told to the others.
 
 from collections.abc import Sequence
 
+import torch
 import torch.distributed as dist
 
 from failslow.protocol.worker_messages import Assignment
-from megatron_patches.distributed.collectives import gather_json
+from megatron_patches.distributed.collectives import (
+    exchange_device,
+    gather_json,
+    transfer,
+    unrecorded,
+)
 from megatron_patches.runtime.channel import StateError
-from megatron_patches.state.routing import Span, Transfer, route
+from megatron_patches.state.memory_folder import MemoryFolder
+from megatron_patches.state.routing import CHUNK_BYTES, Span, Transfer, route
 from megatron_patches.state.shards import ShardSet
-from megatron_patches.state.transports.memory_folder import MemoryFolder
-from megatron_patches.state.transports.process_group import ProcessGroup
 
 
 def fill(wanted: ShardSet, memory: MemoryFolder, assignment: Assignment) -> None:
@@ -35,9 +40,26 @@ def fill(wanted: ShardSet, memory: MemoryFolder, assignment: Assignment) -> None
         for name, *_ in lacks:
             raise StateError(f"The state in memory lacks {name}")
         own += [Transfer(a, b, Span(*span)) for a, b, span in routes if rank in (a, b)]
-    group = ProcessGroup()
-    group.offer(served)
-    group.fetch(own, wanted)
+    exchange(own, served, wanted)
+
+
+@unrecorded()
+def exchange(
+    transfers: Sequence[Transfer], offered: ShardSet, into: ShardSet, chunk_bytes: int = CHUNK_BYTES
+) -> None:
+    """Over the job's own process group. Every rank calls it, with at least its own transfers."""
+    rank, device = dist.get_rank(), exchange_device()
+    # All ranks go through the transfers in one order, so no two can wait for each other.
+    for sender, receiver, span in sorted(transfers):
+        for chunk in span.in_chunks(chunk_bytes):
+            if rank == sender == receiver:
+                into.write(chunk, offered.read(chunk))
+            elif rank == sender:
+                transfer(dist.isend, offered.read(chunk).to(device), receiver)
+            elif rank == receiver:
+                data = torch.empty(chunk.end - chunk.start, dtype=torch.uint8, device=device)
+                transfer(dist.irecv, data, sender)
+                into.write(chunk, data)
 
 
 def spans_beside(

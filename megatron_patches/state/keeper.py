@@ -192,7 +192,6 @@ class StateKeeper:
         return self._snapshots.take(self._state, progress, step, self._layers, **kind)
 
     def _give_move_up(self, reason: str) -> None:
-        session = self._session
-        assert session.move
-        session.channel.send(MoveFailed(move=session.move.id, reason=reason))
-        session.move = None
+        move, self._session.move = self._session.move, None
+        assert move
+        self._session.channel.send(MoveFailed(move=move.id, reason=reason))

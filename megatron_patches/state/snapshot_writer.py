@@ -8,9 +8,9 @@ import torch
 
 from megatron_patches.state.captures import outside_captures, watch_captures
 from megatron_patches.state.idle_time import IdleTime
+from megatron_patches.state.memory_folder import MemoryFolder, Pace
 from megatron_patches.state.shards import Shard, ShardSet
 from megatron_patches.state.snapshot_header import Sums
-from megatron_patches.state.transports.memory_folder import MemoryFolder, Pace
 
 Write = Callable[[MemoryFolder], None]
 """For the snapshots' thread. The passes may run until it returns, but no update."""

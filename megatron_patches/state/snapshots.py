@@ -6,7 +6,7 @@ Snapshots, memory restarts and live moves differ only in when this is done, and 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -28,27 +28,19 @@ from megatron_patches.state.checksum import MODULUS
 from megatron_patches.state.copy_schedule import CopySchedule
 from megatron_patches.state.gathering import fill
 from megatron_patches.state.lineage import Lineage, as_definition, differences
+from megatron_patches.state.memory_folder import MemoryFolder
 from megatron_patches.state.places import Places, Protected
 from megatron_patches.state.shards import Shard, ShardSet
 from megatron_patches.state.snapshot_budget import Needs
 from megatron_patches.state.snapshot_header import Header, Record, Sums
 from megatron_patches.state.snapshot_writer import SnapshotWriter
-from megatron_patches.state.transports.memory_folder import MemoryFolder
+
+if TYPE_CHECKING:
+    from megatron_patches.state.training_state import TrainingState
 
 # For the table, the alignment and the record.
 _SPARE_BYTES, _SPARE_BYTES_A_SHARD = 1 << 17, 320
 _LONGEST_RECORD = 1 << 28
-
-
-class State(Protocol):
-    """What a snapshot needs of `TrainingState`."""
-
-    def shards(self) -> list[Shard]: ...
-    def finish_loading(self) -> None: ...
-    def scalars(self) -> dict[str, Any]: ...
-    def restore_scalars(self, scalars: dict[str, Any]) -> None: ...
-    def has_optimizer_state(self) -> bool: ...
-    def make_optimizer_state(self) -> None: ...
 
 
 def _bytes_for(shards: Iterable[Shard]) -> int:
@@ -79,7 +71,7 @@ class Snapshots:
     def protected(self) -> Protected:
         return (self.kept, *self.copies.protected)
 
-    def needs(self, state: State) -> Needs:
+    def needs(self, state: "TrainingState") -> Needs:
         shards, elsewhere = state.shards(), self._is_on_another_node()
         unique = _bytes_for(each for each in shards if not elsewhere(each))
         saved = sum(each.tensor.nbytes // each.copies for each in shards)
@@ -109,7 +101,7 @@ class Snapshots:
 
     def take(
         self,
-        state: State,
+        state: "TrainingState",
         progress: dict[str, Any],
         step: int,
         layers: tuple[int, ...],
@@ -142,7 +134,9 @@ class Snapshots:
                 with contextlib.suppress(OSError):
                     files.describe(path, part.model_copy(update={"handed_over": False}))
 
-    def load(self, state: State, snapshot: SnapshotId) -> tuple[dict[str, Any], dict[str, Any]]:
+    def load(
+        self, state: "TrainingState", snapshot: SnapshotId
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Returns the `progress` and the scalars.
 
         On all ranks, damage raises StateError, and another job's state raises UserError.

@@ -31,11 +31,7 @@ def unset_weights() -> Iterator[None]:
 
     with (
         # Configs hold on to `normal_` itself, which looks this up at each call.
-        mock.patch.object(torch.nn.init, "_no_grad_normal_", _as_it_is, create=True),
+        mock.patch.object(torch.nn.init, "_no_grad_normal_", lambda t, *_, **__: t, create=True),
         mock.patch.object(layers, _CPU_INIT, only_mark),
     ):
         yield
-
-
-def _as_it_is(tensor: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
-    return tensor

@@ -19,6 +19,8 @@ import torch
 from megatron.core.dist_checkpointing import serialization
 from torch.distributed.checkpoint import CheckpointException, FileSystemWriter
 
+from megatron_patches.patching.functions import returning
+
 Function = Callable[..., Any]
 
 
@@ -44,15 +46,10 @@ def noted(folder: Path) -> Iterator[list[str]]:
 
         return guarded
 
-    def always(*_: Any, **__: Any) -> bool:
-        return True
-
-    def nothing(*_: Any, **__: Any) -> None:
-        return None
-
     def text_file(path: Any, mode: str = "r", *_: Any, **__: Any) -> bool:
         return mode == "w" and inside(path)
 
+    always, nothing = returning(True), returning(None)
     places: list[tuple[Any, str, Function, Function]] = [
         (os, "makedirs", inside, nothing),
         (os, "listdir", inside, lambda *_: []),

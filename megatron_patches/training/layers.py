@@ -67,7 +67,7 @@ class Layers:
             raise splits.cannot_leave(loaded, problem)
         self._adopt()
 
-    def go_to_own_split(self) -> None:
+    def go_to_own_split(self) -> BuiltModel:
         """Call before a save. The state stays in memory for the way back."""
         if self._tied and self.model.split != self._own and (problem := self._go(self._own)):
             # A checkpoint that only failslow loads unaided is better than none.
@@ -76,6 +76,7 @@ class Layers:
                 f"Without failslow it loads only with {self._splits.advice(self.model.split)}"
             )
             self._session.notice_once(events.CheckpointTied(message, step=self._trainer.step))
+        return self.model
 
     def catch_up(self) -> None:
         """The trainer may have skipped steps since the save, which changes only its counters."""

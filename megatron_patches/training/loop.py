@@ -28,7 +28,7 @@ from megatron_patches.state.unset_weights import unset_weights
 from megatron_patches.training.divergence import DivergenceGuard, state_is_finite
 from megatron_patches.training.layers import Layers
 from megatron_patches.training.micro_batches.balance import Balance
-from megatron_patches.training.model import built_configs
+from megatron_patches.training.model import BuiltModel, built_configs
 from megatron_patches.training.saves import Save, Saves
 from megatron_patches.training.trainer import Built, Setup, StepResult, Trainer
 
@@ -159,9 +159,8 @@ class Loop:
             self._check_state()
             if saves and saves.has(step):
                 return
-            self._go_to_own_split()
+            model = self._at_own_split()
             if saves:
-                model = self._layers.model if self._started else None
                 plan = Plan(model.split if model else (), self._shares())
                 saves.save(step, save, plan, model.saved_size() if model else 0)
             else:
@@ -176,7 +175,7 @@ class Loop:
                 self._saves.wait()
                 if folder and not self._saves.can_write_in(folder, self._trainer.step):
                     return
-            self._go_to_own_split()
+            self._at_own_split()
             write()
 
     def poll_saves(self, finalize: Callable[[], object], blocking: bool) -> None:
@@ -213,9 +212,8 @@ class Loop:
         if self._started:
             self._guard.check_state(self._trainer.step, self._layers.model.built)
 
-    def _go_to_own_split(self) -> None:
-        if self._started:
-            self._layers.go_to_own_split()
+    def _at_own_split(self) -> BuiltModel | None:
+        return self._layers.go_to_own_split() if self._started else None
 
     def _stop(self) -> None:
         """Returns only if the state has not been put away, as the ranks hold its only copy."""

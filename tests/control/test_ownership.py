@@ -86,8 +86,8 @@ def test_a_write_is_seen(code):
 
 def test_only_choose_layout_reads_the_size_from_the_settings():
     readers = {
-        str(path.relative_to(SOURCE))
-        for path in SOURCE.rglob("*.py")
+        str(path).removeprefix(f"{SOURCE}/")
+        for path in (*SOURCE.rglob("*.py"), *SOURCE.parents[1].glob("megatron_patches/**/*.py"))
         for node in ast.walk(ast.parse(path.read_text()))
         if isinstance(node, ast.Attribute)
         and node.attr in ("nnodes", "topology", "tp", "pp")

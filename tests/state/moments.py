@@ -14,11 +14,11 @@ from megatron_patches.distributed.collectives import gather
 from megatron_patches.state.buffer import Buffer
 from megatron_patches.state.checksum import checksum
 from megatron_patches.state.inventory import is_wrapper
+from megatron_patches.state.memory_folder import MemoryFolder
 from megatron_patches.state.optimizer_shards import stepped, unchained
 from megatron_patches.state.shards import FACTOR, Shard, ShardSet
 from megatron_patches.state.snapshot_writer import SnapshotWriter
 from megatron_patches.state.training_state import TrainingState
-from megatron_patches.state.transports.memory_folder import MemoryFolder
 from tests.state.models import build, initialize, train
 
 

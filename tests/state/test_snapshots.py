@@ -18,12 +18,12 @@ from failslow.protocol.snapshots import Origin, SnapshotId
 from failslow.storage import snapshots as files
 from failslow.storage.budget import FULL
 from megatron_patches.runtime.channel import StateError
+from megatron_patches.state import gathering
 from megatron_patches.state.checksum import MODULUS, checksum
 from megatron_patches.state.lineage import Lineage
 from megatron_patches.state.shards import Shard
 from megatron_patches.state.snapshot_cost import SnapshotCost
 from megatron_patches.state.snapshots import Snapshots
-from megatron_patches.state.transports.process_group import ProcessGroup
 from tests.state.ranks import RANKS, assignment, run_ranks
 
 TAKEN = SnapshotId(1, 7)
@@ -62,8 +62,8 @@ def own_file(folder, rank):
 
 def move(rank, folder):
     take(folder, rank, state_of(range(rank * 50, rank * 50 + 50)), {"own": "x" * 999 * rank})
-    sent, fetch = [], ProcessGroup.fetch
-    ProcessGroup.fetch = lambda self, routes, into: sent.extend(routes) or fetch(self, routes, into)
+    sent, exchange = [], gathering.exchange
+    gathering.exchange = lambda routes, *sets: sent.extend(routes) or exchange(routes, *sets)
     layers = range(rank, 200, RANKS)
     state = state_of(layers, filled=False)
     # Ranks 1 and 2 change nodes, so even their own records must travel.

@@ -7,23 +7,15 @@ import torch
 import torch.distributed as dist
 
 from failslow.protocol.snapshots import Part
+from megatron_patches.state import gathering
 from megatron_patches.state.buffer import Buffer
+from megatron_patches.state.memory_folder import MemoryFolder
 from megatron_patches.state.routing import route
 from megatron_patches.state.shards import Shard, ShardSet
-from megatron_patches.state.transports.memory_folder import MemoryFolder
-from megatron_patches.state.transports.process_group import ProcessGroup
 from tests.state.ranks import RANKS, run_ranks
 
 # It divides no element, so that chunks end in the middle of them.
 CHUNK_BYTES = 101
-TRANSPORTS = {
-    "memory folder": lambda folder, rank: MemoryFolder(
-        Part(snapshot=(1, 1), rank=rank, world_size=RANKS),
-        Buffer(folder / f"{rank}.bin"),
-        chunk_bytes=CHUNK_BYTES,
-    ),
-    "process group": lambda folder, rank: ProcessGroup(CHUNK_BYTES),
-}
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.uint8)
 
 
@@ -37,15 +29,21 @@ def divided(tensors, rng):
     return shards
 
 
-def offer(transport, shards):
-    if isinstance(transport, ProcessGroup):
-        return transport.offer(shards)
-    laid_out = transport.lay_out(shards)
-    laid_out.copy()
-    laid_out.publish()
+def through_memory(folder, rank, transfers, offered, into):
+    part = Part(snapshot=(1, 1), rank=rank, world_size=RANKS)
+    memory = MemoryFolder(part, Buffer(folder / f"{rank}.bin"), chunk_bytes=CHUNK_BYTES)
+    offer = memory.lay_out(offered)
+    offer.copy()
+    offer.publish()
+    dist.barrier()
+    memory.fetch(transfers, into)
 
 
-def exchange(rank, make, folder):
+def through_the_group(folder, rank, transfers, offered, into):
+    gathering.exchange(transfers, offered, into, CHUNK_BYTES)
+
+
+def exchange(rank, transport, folder):
     class Watched(ShardSet):
         def read(self, span):
             assert span.end - span.start <= CHUNK_BYTES
@@ -69,14 +67,12 @@ def exchange(rank, make, folder):
         rng.shuffle(own)
         blank = [shard._replace(tensor=torch.zeros_like(shard.tensor)) for shard in new[rank]]
 
-        transport = make(folder / str(seed), rank)
-        offer(transport, Watched(old[rank]))
-        dist.barrier()
-        transport.fetch(own if seed else transfers, ShardSet(blank))
+        routes = own if seed else transfers
+        transport(folder / str(seed), rank, routes, Watched(old[rank]), ShardSet(blank))
         for filled, expected in zip(blank, new[rank], strict=True):
             assert torch.equal(filled.tensor, expected.tensor), filled.name
 
 
-@pytest.mark.parametrize("name", TRANSPORTS)
-def test_shards_arrive_whole_however_they_were_divided(name, tmp_path):
-    run_ranks(exchange, TRANSPORTS[name], tmp_path)
+@pytest.mark.parametrize("transport", [through_memory, through_the_group])
+def test_shards_arrive_whole_however_they_were_divided(transport, tmp_path):
+    run_ranks(exchange, transport, tmp_path)

@@ -7,6 +7,7 @@ import contextlib
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 from megatron.core.num_microbatches_calculator import update_num_microbatches
 from megatron.core.package_info import __version__
@@ -139,9 +140,5 @@ def saving_to(folder: str, save: Call) -> Iterator[None]:
         save.arguments["save"] = folder
         yield
         return
-    args = global_vars.get_args()
-    own, args.save = args.save, folder
-    try:
+    with mock.patch.object(global_vars.get_args(), "save", folder):
         yield
-    finally:
-        args.save = own

@@ -22,7 +22,8 @@ class Layers:
     ) -> None:
         self._session, self._trainer, self._features = session, trainer, features
         splits = self._splits = setup.splits
-        self.model = BuiltModel(built, splits.first, splits, features)
+        from_memory = bool(session.assignment.launch.resume.snapshot)
+        self.model = BuiltModel(built, splits.first, splits, features, from_memory)
         self.keeper: StateKeeper | None = None
         """None where the state cannot wait in memory."""
         if self.model.state:
@@ -66,7 +67,7 @@ class Layers:
             raise splits.cannot_leave(loaded, problem)
         self._adopt()
 
-    def go_to_own_split(self) -> None:
+    def go_to_own_split(self) -> BuiltModel:
         """Call before a save. The state stays in memory for the way back."""
         if self._tied and self.model.split != self._own and (problem := self._go(self._own)):
             # A checkpoint that only failslow loads unaided is better than none.
@@ -75,6 +76,7 @@ class Layers:
                 f"Without failslow it loads only with {self._splits.advice(self.model.split)}"
             )
             self._session.notice_once(events.CheckpointTied(message, step=self._trainer.step))
+        return self.model
 
     def catch_up(self) -> None:
         """The trainer may have skipped steps since the save, which changes only its counters."""
@@ -124,6 +126,6 @@ class Layers:
     def _rebuild(self, layers: tuple[int, ...]) -> None:
         with unset_weights():
             built = self._trainer.rebuild(layers)
-        self.model = BuiltModel(built, layers, self._splits, self._features)
+        self.model = BuiltModel(built, layers, self._splits, self._features, empty=True)
         assert self.keeper and self.model.state, self._features.why_not_in_memory
         self.keeper.follow(self.model.state, self.model.split)

@@ -6,8 +6,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from failslow.config.job import resolve
-from failslow.control.mitigation import Mitigation
-from failslow.control.state import ControllerState
+from failslow.control.changes.mitigation import Mitigation
+from failslow.control.context import Context
+from failslow.control.state import ControllerState, Plans
 from failslow.control.transitions import JobState
 from failslow.measure.step import Clock
 from failslow.protocol.capabilities import expected_trainer
@@ -27,12 +28,15 @@ class Watched:
         self.state = ControllerState(
             order=Order(),
             job_state=JobState.RUNNING,
-            plan=self.simulated.plan,
+            nnodes=1,
+            plans=Plans(current=self.simulated.plan),
             expected=expected_trainer(job),
             trainer_info=expected_trainer(job),
         )
         event_log.event_listeners.append(self.events.append)
-        self.mitigation = Mitigation(job, self.state, event_log, lambda request: None)
+        self.mitigation = Mitigation(
+            Context(job, self.state, None, event_log), lambda request: None
+        )
 
     def run(self, steps, stretch=1):
         for _ in range(steps):

@@ -4,7 +4,8 @@ import re
 
 import pytest
 
-from failslow.control import controller, resume, snapshot_watch
+from failslow.control import controller
+from failslow.control.recovery import good_state, resume
 from failslow.protocol import events
 from tests.simulator.world import STEPS, World
 
@@ -24,13 +25,13 @@ def test_no_schedule_breaks_a_rule():
 
 
 def test_it_finds_a_snapshot_that_is_overlooked_when_only_a_copy_is_left(monkeypatch):
-    newest = snapshot_watch.newest_complete
+    newest = good_state.newest_complete
 
     def without_copies(nodes, *rest):
         found = newest(nodes, *rest)
         return None if found and found.copies else found
 
-    monkeypatch.setattr(snapshot_watch, "newest_complete", without_copies)
+    monkeypatch.setattr(good_state, "newest_complete", without_copies)
     assert re.search("was given up|is older than", next(broken_rules()))
 
 
@@ -38,7 +39,7 @@ def test_it_finds_a_successor_that_forgets_a_stop(monkeypatch):
     start = controller.Controller.__init__
 
     def forgetful(self, job, state, *rest):
-        state.stops = []
+        state.requests.stops = ()
         start(self, job, state, *rest)
 
     monkeypatch.setattr(controller.Controller, "__init__", forgetful)
@@ -46,12 +47,12 @@ def test_it_finds_a_successor_that_forgets_a_stop(monkeypatch):
 
 
 def test_it_finds_a_read_error_that_is_taken_for_an_empty_folder(monkeypatch):
-    choose = resume.choose
+    choose_checkpoint = resume.choose_checkpoint
 
     def hasty(capabilities, store, *rest):
-        return resume.Resume() if store.trouble else choose(capabilities, store, *rest)
+        return resume.Resume() if store.trouble else choose_checkpoint(capabilities, store, *rest)
 
-    monkeypatch.setattr(resume, "choose", hasty)
+    monkeypatch.setattr(resume, "choose_checkpoint", hasty)
     assert "older than" in next(broken_rules())
 
 
@@ -98,7 +99,10 @@ def test_a_crash_undoes_a_repartition_only_if_that_has_yet_to_make_a_step(second
     for world in prompt((4, "repartition"), (second, "kill_worker")):
         ((refusal,),) = world.answers.values()
         before, after, *_ = told(world, events.GenerationStarted)
-        assert world.controller.state.plan.layers == (before if refusal else after).plan.layers
+        assert (
+            world.controller.state.plans.current.layers
+            == (before if refusal else after).plan.layers
+        )
         assert bool(refusal) != bool(told(world, events.PlanApplied))
 
 
@@ -133,7 +137,7 @@ def test_micro_batches_that_run_out_of_memory_are_refused():
     for world in prompt((9, "rebalance_too_far")):
         ((refusal,),) = world.answers.values()
         assert "old micro-batches stay" in refusal
-        assert world.controller.state.plan.micro_batches == (4, 4)
+        assert world.controller.state.plans.current.micro_batches == (4, 4)
 
 
 def test_a_start_from_scratch_has_the_first_split_and_then_moves_the_layers_again():

@@ -18,19 +18,21 @@ from failslow.config.redaction import arguments_without_secrets
 from failslow.config.schedulers import MPI_VARIABLES
 from failslow.config.settings import WEBHOOK_VARIABLE, port_range
 from failslow.console import Console
-from failslow.control.state import RunState
+from failslow.control.run_state import RunState
 from failslow.control.state_file import ControllerStart, begin_state
 from failslow.errors import UserError
-from failslow.node import checkup, guardian, memory_folder
+from failslow.node import guardian, memory_folder
 from failslow.node.agent import Agent
-from failslow.node.loop import Loop
+from failslow.node.loop import EventLoop
 from failslow.node.network import claim, has_ipv6, is_free
 from failslow.node.services import Services
+from failslow.node.setup_checks import CPU_TORCH, torch_lacks_cuda
 from failslow.node.uplink import Uplink
 from failslow.node.workers.console_filter import ConsoleFilter
 from failslow.node.workers.environment import base_environment
 from failslow.probe.library import probe_path
 from failslow.protocol.capabilities import expected_capabilities, expected_trainer
+from failslow.protocol.layout import choose_layout
 from failslow.runlog import folder as log_folders
 from failslow.storage.checkpoints import CheckpointStore
 from failslow.storage.files import require_writable
@@ -57,7 +59,7 @@ def supervise(job: Job) -> NoReturn:
     # nohup ignores SIGHUP, and then it must not stop the job.
     ignored = {signal.SIGHUP} if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else set()
     _split_off_guardian(memory, janitor)
-    loop = Loop(set(STOP_SIGNALS) - ignored)
+    loop = EventLoop(set(STOP_SIGNALS) - ignored)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _GUARDED_SIGNALS)
     env = base_environment(job, os.environ)
     masker = Masker(job, env)
@@ -87,8 +89,8 @@ def supervise(job: Job) -> NoReturn:
 
 
 def _check_node(job: Job) -> None:
-    if job.device == "cuda" and expected_capabilities(job).hooked and checkup.torch_lacks_cuda():
-        raise UserError(checkup.CPU_TORCH)
+    if job.device == "cuda" and expected_capabilities(job).hooked and torch_lacks_cuda():
+        raise UserError(CPU_TORCH)
     require_writable(job.logdir, "--logdir")
     if identity := job.model_identity():
         CheckpointStore(job.ckpt_dir).check_model(identity)
@@ -144,7 +146,7 @@ def _split_off_guardian(memory: Path, janitor: int) -> None:
 
 
 def _host_control_plane(
-    job: Job, agent_id: str, memory: Path, loop: Loop
+    job: Job, agent_id: str, memory: Path, loop: EventLoop
 ) -> tuple[RedisServer, Services]:
     store = CheckpointStore(job.ckpt_dir)
     lease = _take_lease(job, store)
@@ -155,7 +157,7 @@ def _host_control_plane(
         raise
     earlier = RunState.load(store)
     # The other nodes of an unfinished run may still be there, writing to folders of its name.
-    if earlier and not earlier.ended and earlier.nnodes == job.nnodes > 1:
+    if earlier and not earlier.ended and earlier.nnodes == choose_layout(job).nnodes > 1:
         run_name = earlier.run_name
     else:
         run_name = log_folders.new_run_name(job.logdir)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from failslow.config.job import DEFAULT_MAX_RESTARTS, Job
-from failslow.control.state import ControllerState, Divergence
+from failslow.control.state import MAX_FAILED_STARTS, ControllerState, Divergence
 from failslow.protocol.orders import Resume
 from failslow.protocol.reports import Failure, Stopped
 
@@ -14,7 +14,7 @@ _READ_ERROR = re.compile(r"Input/output error|Stale file handle|Transport endpoi
 
 
 @dataclass(frozen=True)
-class Recovery:
+class FollowUp:
     """Unless it ends the job, another generation starts."""
 
     reason: str
@@ -29,13 +29,11 @@ class Recovery:
     """The request under way is given up, for this reason."""
     out_of_memory: bool = False
     reverts_plan: bool = False
-    checkpoint_damaged: bool = False
-    checkpoint_unreadable: bool = False
+    checkpoint_damaged: Failure | None = None
+    checkpoint_unreadable: Failure | None = None
     snapshot_damaged: bool = False
-    snapshot_suspect: bool = False
-    """It was loaded, and then no step could be made."""
-    snapshot_fails: bool = False
-    """Another try would end the same way."""
+    failed_starts: int = 0
+    """The snapshot was loaded, and then no step could be made. It counts so many times."""
     replays_from: int | None = None
     """The job goes back to the checkpoint of this step, past all later states."""
     swaps_drained_nodes: bool = False
@@ -43,109 +41,103 @@ class Recovery:
     back_off_seconds: float = 0
 
 
-def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> Recovery:
-    launch, ending = state.order.launch, state.ending
+def after_stop(job: Job, state: ControllerState, stopped: Stopped) -> FollowUp:
+    launch, ending, progress = state.order.launch, state.requests.ending, state.progress
     assert launch
-    saved = f" at step {state.step}"
+    saved = f" at step {progress.step}"
     if stopped.state == "disk" and launch.shared_checkpoints:
         saved += f", saved in {job.ckpt_dir}"
     elif stopped.state == "disk":
         saved += f". To resume, copy every node's {job.ckpt_dir}/parts into one folder"
-    resumes = state.capabilities.resumes
+    capabilities, divergence = state.capabilities, state.failures.divergence
     if stopped.problem:
-        problem = f"Step {state.step} could not be saved: {stopped.problem}"
+        problem = f"Step {progress.step} could not be saved: {stopped.problem}"
         if not ending:
             return replace(_count(job, state, problem), refusal=problem)
         # Orchestrators start a job again after 128 + N, which an operator's stop must not do.
-        code = 1 if resumes or not ending.signal else 128 + ending.signal
-        return Recovery(f"{ending.reason}. {problem}", code)
-    if stopped.finished and state.divergence and not state.divergence.rolled_back:
-        return Recovery(divergence_advice(job, state, state.divergence), 1)
+        code = 1 if capabilities.resumes or not ending.signal else 128 + ending.signal
+        return FollowUp(f"{ending.reason}. {problem}", code)
+    if stopped.finished and divergence and not divergence.rolled_back:
+        return FollowUp(divergence_advice(job, state, divergence), 1)
     if stopped.finished and job.settings.on_success:
-        return Recovery("", runs_on_success=True)
-    if (
-        stopped.finished
-        and not state.furthest_step
-        and state.capabilities.checkpoints == "failslow"
-    ):
-        return Recovery(f"Training had already finished{saved}. Raise --iter to go on", 0)
+        return FollowUp("", runs_on_success=True)
+    if stopped.finished and not progress.furthest_step and capabilities.checkpoints == "failslow":
+        return FollowUp(f"Training had already finished{saved}. Raise --iter to go on", 0)
     if stopped.finished:
-        return Recovery(f"Training finished{saved}", 0)
+        return FollowUp(f"Training finished{saved}", 0)
     if ending and stopped.state != "memory":
-        return Recovery(ending.reason + saved, ending.code)
+        return FollowUp(ending.reason + saved, ending.code)
     if stopped.own_reason:
-        return Recovery(stopped.own_reason + saved, 0)
-    if state.active:
-        return Recovery(state.active.reason, swaps_drained_nodes=True)
-    if ending or resumes or state.snapshot:
-        return Recovery(ending.reason if ending else "a worker was signalled, and saved")
+        return FollowUp(stopped.own_reason + saved, 0)
+    if state.plans.request:
+        return FollowUp(state.plans.request.reason, swaps_drained_nodes=True)
+    if ending or capabilities.resumes or state.good.snapshot:
+        return FollowUp(ending.reason if ending else "a worker was signalled, and saved")
     return _count(job, state, "a worker was signalled, and the script does not resume")
 
 
 def after_failure(
     job: Job, state: ControllerState, story: str, failure: Failure | None, loaded: bool = False
-) -> Recovery:
+) -> FollowUp:
     """`loaded`: no node was lost, and the workers had all loaded their state."""
     launch = state.order.launch
     assert launch
-    cause, in_memory = failure.cause if failure else None, state.resume.source == "memory"
-    loading = launch.resume.source == "disk" and not state.stepped
+    cause, in_memory = failure.cause if failure else None, state.good.resume.source == "memory"
+    stepped, request = state.progress.stepped, state.plans.request
+    loading = launch.resume.source == "disk" and not stepped
     if ended := _ended_unsaved(state, story):
         return ended
-    if cause == "state" and launch.resume.snapshot and not state.stepped:
+    if cause == "state" and launch.resume.snapshot and not stepped:
         if _on_trial(state) and in_memory:
-            return _refusal(story, cause)
-        return Recovery(story, snapshot_damaged=True)
+            return after_failed_trial(story, failure)
+        return FollowUp(story, snapshot_damaged=True)
     if cause == "input" and not _on_trial(state) and not in_memory:
-        return Recovery(story, 1 if state.furthest_step else 2)
+        return FollowUp(story, 1 if state.progress.furthest_step else 2)
     if loading and cause in ("state", "storage") and not launch.shared_checkpoints:
-        return Recovery(f"{story}. All nodes need the same checkpoint folder", 1)
+        return FollowUp(f"{story}. All nodes need the same checkpoint folder", 1)
     if failure and loading and (cause == "storage" or _mentions_read_error(failure)):
-        return Recovery(story, checkpoint_unreadable=True)
+        return FollowUp(story, checkpoint_unreadable=failure)
     if cause == "state" and launch.resume.source == "disk":
-        return Recovery(story, checkpoint_damaged=True)
+        return FollowUp(story, checkpoint_damaged=failure)
     if _on_trial(state):
-        return _refusal(story, cause)
-    if cause == "memory" and state.active and state.active.action == "rebalance":
-        return Recovery(story, refusal=f"The old micro-batches stay: {story}", out_of_memory=True)
-    if cause == "memory" and state.fallbacks and not in_memory:
-        return Recovery(story, reverts_plan=True)
+        return after_failed_trial(story, failure)
+    if cause == "memory" and request and request.action == "rebalance":
+        return FollowUp(story, refusal=f"The old micro-batches stay: {story}", out_of_memory=True)
+    if cause == "memory" and state.plans.fallbacks and not in_memory:
+        return FollowUp(story, reverts_plan=True)
     return replace(
         _count(job, state, story),
-        snapshot_suspect=loaded and launch.resume.source == "snapshot" and not state.stepped,
-        swaps_drained_nodes=bool(state.active and state.active.nodes and state.stepped),
+        failed_starts=int(loaded and launch.resume.source == "snapshot" and not stepped),
+        swaps_drained_nodes=bool(request and request.nodes and stepped),
     )
 
 
-def after_failed_move(story: str, failure: Failure | None) -> Recovery:
-    """The workers died in a live move, and left the state from before it in memory."""
-    return _refusal(story, failure.cause if failure else None)
-
-
-def _refusal(story: str, cause: str | None) -> Recovery:
+def after_failed_trial(story: str, failure: Failure | None) -> FollowUp:
+    """The workers died before their first step under a new plan."""
     refusal = f"No step could be made with the new plan, so the old plan stays: {story}"
-    return Recovery(refusal, refusal=refusal, out_of_memory=cause == "memory")
+    out_of_memory = bool(failure and failure.cause == "memory")
+    return FollowUp(refusal, refusal=refusal, out_of_memory=out_of_memory)
 
 
-def after_divergence(job: Job, state: ControllerState, found: Divergence) -> Recovery:
+def after_divergence(job: Job, state: ControllerState, found: Divergence) -> FollowUp:
     story = f"at step {found.step}, {found.reason}"
     allowed = _restarts_allowed(job, state)
     refusal = f"The old plan stays: {story}" if _on_trial(state) or state.moving else ""
     from_snapshot = state.order.launch and state.order.launch.resume.source == "snapshot"
     # Its weights may have been spoilt before it was taken, and an older state may be sound.
-    if from_snapshot and not (state.stepped or state.failed_starts):
-        return Recovery(story, snapshot_suspect=True, snapshot_fails=True)
+    if from_snapshot and not (state.progress.stepped or state.good.failed_starts):
+        return FollowUp(story, failed_starts=MAX_FAILED_STARTS)
     # GPUs do not repeat a run exactly, so a real divergence may come a little later each time.
-    if allowed and state.rollbacks.count(state.secured_step) >= allowed:
+    if allowed and state.failures.rollbacks.count(state.good.secured_step) >= allowed:
         found = found.model_copy(update={"rolled_back": True})
     if found.rolled_back and allowed and (older := _checkpoint_to_replay(job, state, found)):
         reason = f"{story} again, so the job goes back to the checkpoint of step {older}"
-        return Recovery(reason, replays_from=older, refusal=refusal)
+        return FollowUp(reason, replays_from=older, refusal=refusal)
     if found.rolled_back or not allowed:
-        return _give_up(state, Recovery(divergence_advice(job, state, found), 1, diverged=True))
+        return _give_up(state, FollowUp(divergence_advice(job, state, found), 1, diverged=True))
     if ended := _ended_unsaved(state, story):
         return ended
-    return Recovery(f"{story}, so the job goes back to its last good state", refusal=refusal)
+    return FollowUp(f"{story}, so the job goes back to its last good state", refusal=refusal)
 
 
 def _checkpoint_to_replay(job: Job, state: ControllerState, found: Divergence) -> int | None:
@@ -159,8 +151,8 @@ def _checkpoint_to_replay(job: Job, state: ControllerState, found: Divergence) -
         "disk": resume.step == found.step - 1,
         "nothing": False,
     }
-    older = max((step for step in state.checkpoints if step < resume.step), default=None)
-    untried = older not in state.replayed and not state.ending
+    older = max((step for step in state.storage.checkpoints if step < resume.step), default=None)
+    untried = older not in state.good.replayed and not state.requests.ending
     return older if suspect[resume.source] and untried else None
 
 
@@ -181,24 +173,26 @@ def divergence_advice(job: Job, state: ControllerState, found: Divergence) -> st
     return f"{opening} {advice[state.capabilities.checkpoints]}"
 
 
-def _give_up(state: ControllerState, end: Recovery) -> Recovery:
-    unsaved = state.secured_step > state.saved_step and state.capabilities.can("save")
-    return replace(end, saves_first=unsaved and not (state.ending or state.tried_final_save))
+def _give_up(state: ControllerState, end: FollowUp) -> FollowUp:
+    unsaved = state.good.secured_step > state.good.saved_step and state.capabilities.can("save")
+    asked_already = state.requests.ending or state.failures.tried_final_save
+    return replace(end, saves_first=unsaved and not asked_already)
 
 
-def _ended_unsaved(state: ControllerState, story: str) -> Recovery | None:
-    if not state.ending or state.resume.source == "memory":
+def _ended_unsaved(state: ControllerState, story: str) -> FollowUp | None:
+    if not (ending := state.requests.ending) or state.good.resume.source == "memory":
         return None
     # Its snapshot is stored first. If that fails, the job goes on.
-    if state.can_refuse_ending and state.last_good_step > state.saved_step:
+    if state.can_refuse_ending and state.good.newest_step > state.good.saved_step:
         return None
-    code = state.ending.code if state.ending.signal else 1
-    return Recovery(f"{state.ending.reason}, but nothing was saved: {story}", code)
+    code = ending.code if ending.signal else 1
+    return FollowUp(f"{ending.reason}, but nothing was saved: {story}", code)
 
 
 def _on_trial(state: ControllerState) -> bool:
-    launch = state.order.launch
-    return bool(launch and launch.plan == state.target != state.plan and not state.stepped)
+    launch, plans = state.order.launch, state.plans
+    tries_target = launch and launch.plan == plans.target != plans.current
+    return bool(tries_target) and not state.progress.stepped
 
 
 def _mentions_read_error(failure: Failure) -> bool:
@@ -208,18 +202,14 @@ def _mentions_read_error(failure: Failure) -> bool:
 def _restarts_allowed(job: Job, state: ControllerState) -> int:
     if job.settings.max_restarts is not None:
         return job.settings.max_restarts
-    return DEFAULT_MAX_RESTARTS if state.capabilities.resumes or state.snapshot else 0
+    return DEFAULT_MAX_RESTARTS if state.capabilities.resumes or state.good.snapshot else 0
 
 
-def _count(job: Job, state: ControllerState, story: str) -> Recovery:
-    allowed = _restarts_allowed(job, state)
-    if state.failures_in_a_row >= allowed:
-        first = state.first_failure or story
+def _count(job: Job, state: ControllerState, story: str) -> FollowUp:
+    allowed, failures = _restarts_allowed(job, state), state.failures.in_a_row
+    if failures >= allowed:
+        first = state.failures.first or story
         reason = f"Gave up after {allowed} restart(s). The first failure: {first}"
-        return _give_up(state, Recovery(reason, 1))
-    wait = (
-        min(_LONGEST_BACK_OFF_SECONDS, 2 ** (state.failures_in_a_row - 1))
-        if state.failures_in_a_row
-        else 0
-    )
-    return Recovery(story, counts_as_failure=True, back_off_seconds=wait)
+        return _give_up(state, FollowUp(reason, 1))
+    wait = min(_LONGEST_BACK_OFF_SECONDS, 2 ** (failures - 1)) if failures else 0
+    return FollowUp(story, counts_as_failure=True, back_off_seconds=wait)

@@ -1,0 +1,185 @@
+"""Which training states are good: the newest checkpoint, and the snapshots that are usable."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable
+
+from failslow.control.context import Context
+from failslow.control.recovery import inheritance
+from failslow.control.recovery.decisions import FollowUp
+from failslow.control.recovery.resume import StartingPoint
+from failslow.control.state import MAX_FAILED_STARTS
+from failslow.protocol import events
+from failslow.protocol.layout import Layout
+from failslow.protocol.orders import Resume
+from failslow.protocol.reports import NodeStatus, Stopped
+from failslow.protocol.snapshots import Holding, SnapshotId
+from failslow.storage.snapshots import stored
+
+_LOOK_SECONDS = 0.5
+
+
+def newest_complete(
+    nodes: Iterable[NodeStatus], world_size: int, set_aside: Collection[SnapshotId]
+) -> Holding | None:
+    """Of those of which these nodes have every rank's part, or its copy."""
+    by_snapshot: dict[SnapshotId, list[Holding]] = defaultdict(list)
+    for node in nodes:
+        for holding in node.snapshots:
+            if holding.world_size == world_size and holding.snapshot not in set_aside:
+                by_snapshot[holding.snapshot].append(holding)
+    for _, held in sorted(by_snapshot.items(), reverse=True):
+        ranks = {rank for each in held for rank in each.ranks}
+        copies = {rank for each in held for rank in each.copies} - ranks
+        if len(ranks) + len(copies) == world_size:
+            return held[0].model_copy(update={"ranks": (), "copies": tuple(sorted(copies))})
+    return None
+
+
+def newest_copied(
+    nodes: Iterable[NodeStatus], world_size: int, set_aside: Collection[SnapshotId]
+) -> SnapshotId | None:
+    """Of those that would stay complete without any one of these nodes."""
+    holders: dict[SnapshotId, Counter[int]] = defaultdict(Counter)
+    for node in nodes:
+        for holding in node.snapshots:
+            holders[holding.snapshot].update({*holding.ranks, *holding.copies})
+    twice = (
+        snapshot
+        for snapshot, counts in holders.items()
+        if len(counts) == world_size and min(counts.values()) > 1 and snapshot not in set_aside
+    )
+    return max(twice, default=None)
+
+
+class GoodStateTracker:
+    def __init__(self, context: Context) -> None:
+        self._job, self._state, self._membership, self._event_log = context
+        self._good = context.state.good
+        self._looked_at = 0.0
+        self._storing_since: float | None = None
+
+    def glance(self, now: float) -> None:
+        """While the job runs, it is only for show and for the watchdog's patience."""
+        if now - self._looked_at > _LOOK_SECONDS:
+            self.look(now)
+
+    def look(self, now: float) -> None:
+        good, self._looked_at = self._good, now
+        nodes, before = self._membership.present(now), good.newest_step
+        size, set_aside = self._state.topology.world_size, good.set_aside
+        good.snapshot = newest_complete(nodes, size, set_aside)
+        good.copied_snapshot = newest_copied(nodes, size, set_aside)
+        if good.newest_step > before:
+            good.durable_at = now
+
+    def saved(self, step: int, now: float) -> None:
+        self._good.saved_step, self._good.durable_at = step, now
+
+    def checkpoints_lost(self) -> None:
+        self._good.durable_at = 0
+
+    def loaded_checkpoint(self, step: int) -> None:
+        """The script's flags may have chosen an older one."""
+        self._good.saved_step = min(self._good.saved_step, step)
+
+    def launching(self, point: StartingPoint, now: float) -> None:
+        good = self._good
+        good.resume, good.replay_from = point.resume, None
+        good.first_generation = good.first_generation or point.generation
+        good.inheritance = good.inheritance.model_copy(update={"new_run": False})
+        if not point.resume.snapshot:
+            self.saved(point.saved_step, now)
+        elif point.saved_step or not self._state.generation:
+            good.saved_step = point.saved_step
+
+    def first_step_made(self) -> None:
+        self._good.resume = Resume()
+
+    def put_away(self, stopped: Stopped) -> None:
+        good, launch, step = self._good, self._state.order.launch, self._state.progress.step
+        assert launch
+        if in_parts := stopped.state == "disk" and not launch.shared_checkpoints:
+            good.saved_in_parts = step
+        if in_parts or stopped.state == "memory":
+            good.resume = Resume(source="memory", step=step, generation=launch.generation)
+        elif stopped.state == "disk":
+            good.resume, good.saved_step = Resume(), step
+
+    def continue_waiting_run(self) -> None:
+        state, good = self._state, self._good
+        for node in self._membership.applicants() if good.inheritance.new_run else ():
+            if inheritance.continues(self._job, state.order.run, good.inheritance, node):
+                good.inheritance = good.inheritance.model_copy(update={"new_run": False})
+                state.instruct(run=node.run)
+
+    def take_over(self, nodes: Collection[NodeStatus], now: float) -> str:
+        """Call before a supervisor's first launch. Returns why the job must not start, if so."""
+        state, good, run = self._state, self._good, self._state.order.run.id
+        wiped = {each for node in nodes for each in inheritance.wiped(run, node)}
+        held = [each for node in nodes for each in node.snapshots if each.snapshot not in wiped]
+        layout = Layout(state.nnodes, state.topology)
+        verdict = inheritance.judge(self._job, layout, run, good.inheritance, held, good.saved_step)
+        new = set(verdict.passed_over) - good.passed_over
+        good.passed_over |= wiped | new
+        if new and (reason := verdict.reason):
+            self._tell(max(new), f"is passed over, as {reason}", reason)
+        self.look(now)
+        return verdict.refusal
+
+    def judge(self, decided: FollowUp) -> None:
+        """Of the state that the last generation started from."""
+        good, launch = self._good, self._state.order.launch
+        if decided.replays_from is not None:
+            good.replay_from, good.resume = decided.replays_from, Resume()
+            good.replayed += (decided.replays_from,)
+            # All descend from the weights that keep giving a bad step.
+            held = {each.snapshot for node in self._membership.heard() for each in node.snapshots}
+            good.failed_starts += tuple(held) * MAX_FAILED_STARTS
+        if not (launch and (snapshot := launch.resume.snapshot)):
+            return
+        if decided.snapshot_damaged:
+            good.damaged_snapshots |= {snapshot}
+        good.failed_starts += (snapshot,) * decided.failed_starts
+        if snapshot in good.set_aside:
+            good.resume = Resume()
+            self._tell(snapshot, f"is set aside: {decided.reason}", decided.reason)
+
+    def _tell(self, snapshot: SnapshotId, fate: str, reason: str) -> None:
+        message = f"The snapshot of step {snapshot.step} {fate}"
+        self._event_log.write(events.SnapshotSetAside(message, step=snapshot.step, reason=reason))
+
+    def to_store(self, now: float) -> tuple[Holding | None, str]:
+        """What would be lost with the nodes' memory, and a sentence about it.
+
+        That no step could be made from a snapshot proves no damage, if the job gives up anyway.
+        """
+        state, good = self._state, self._good
+        there = {status.agent for status in self._membership.present(now)}
+        # A node that is leaving stores its share too.
+        nodes = (each for each in self._membership.heard() if each.agent in there or each.leaving)
+        unfit = [*good.damaged_snapshots, *good.passed_over]
+        if state.failures.divergence:
+            # Nothing has shown that the weights which gave the bad step are finite.
+            unfit.append(SnapshotId(state.generation, state.failures.divergence.step - 1))
+        newest = newest_complete(nodes, state.topology.world_size, unfit)
+        saved = 0 if state.storage.checkpoints_gone else max(good.saved_step, good.saved_in_parts)
+        if not (newest and newest.storable and newest.snapshot.step > saved):
+            return None, ""
+        return newest, (
+            f". The same command goes on from the snapshot of step {newest.snapshot.step}, unless "
+            f"you delete {stored(self._job.ckpt_dir, newest.snapshot.step)}"
+        )
+
+    def store_first(self, wanted: Holding, now: float) -> str | None:
+        """Have it stored while the job can still go on. Returns why that failed; None meanwhile."""
+        state, nodes = self._state, self._membership.present(now)
+        if state.order.store != wanted or self._storing_since is None:
+            state.instruct(store=wanted, store_id=state.order.store_id + 1)
+            self._storing_since = now
+        told = [n.stored for n in nodes if n.stored and n.stored.order == state.order.store_id]
+        if problem := max((each.problem for each in told), default=""):
+            return problem
+        if len(told) == len(nodes):
+            return ""
+        late = now - self._storing_since > self._job.settings.join_timeout
+        return f"{self._job.ckpt_dir} does not answer" if late else None

@@ -98,6 +98,7 @@ def redirect_cuda() -> None:
     )
     _mend("transformer.moe.token_dispatcher", _allow_experts)
     _mend("transformer.torch_norm", _complete_norms)
+    _mend("models.common.embeddings.rotary_pos_embedding", _name_the_cpu)
     heap.keep_freed_memory()
     gloo.use_one_thread_per_group()
 
@@ -114,6 +115,12 @@ def _share_generator(random: Any) -> None:
     random.logging.getLogger(random.__name__).addFilter(
         lambda record: "CPU RNG state changed" not in record.getMessage()
     )
+
+
+def _name_the_cpu(module: Any) -> None:
+    """It asks for `torch.device("cuda", current_device())`, and that is no number here."""
+    module.torch = types.ModuleType("torch")
+    vars(module.torch).update(__getattr__=functools.partial(getattr, torch), device=returning(_CPU))
 
 
 def _allow_experts(token_dispatcher: Any) -> None:

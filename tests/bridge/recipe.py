@@ -21,6 +21,7 @@ def recipe():
         seq_length=16,
         pipeline_model_parallel_size=2,
         pipeline_dtype=torch.float32,
+        position_embedding_type="rope",
         hidden_dropout=0.0,
         attention_dropout=0.0,
         transformer_layer_spec=local_layer_spec,

@@ -89,7 +89,10 @@ def pretrain_arguments():
     if "cfg_container" not in parameters:
         return {"model_provider": build_model}
     args, model = arguments.parse_and_validate_args(), None
-    if os.environ.get("MODEL_FROM_CONFIG") and parameters["model_provider"].default is None:
+    if getattr(args, "hybrid_layer_pattern", None):
+        args.padded_vocab_size = VOCABULARY
+        model = argument_utils.hybrid_config_from_args(args)
+    elif os.environ.get("MODEL_FROM_CONFIG") and parameters["model_provider"].default is None:
         args.padded_vocab_size = VOCABULARY
         model = argument_utils.gpt_config_from_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, model)

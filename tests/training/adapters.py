@@ -2,12 +2,16 @@
 
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 
 from tests.harness import TINY
 from tests.stock.jobs import MODEL, OWN_SCRIPT, PP2_DP2, SAVING, checkout
+
+TESTS = Path(__file__).parents[1]
+TOOLS = TESTS.parent / ".tools"
 
 
 class Adapter(NamedTuple):
@@ -19,13 +23,19 @@ class Adapter(NamedTuple):
     """In a step."""
     path: Callable[[], list] = list
     """For PYTHONPATH."""
+    shifts: bool = True
+    variables: tuple = ()
+    layout: tuple = PP2_DP2
 
     def command(self, steps):
-        return (*PP2_DP2, *self.arguments(steps))
+        return (*self.layout, *self.arguments(steps))
 
     def env(self, *more):
         paths = [*more, *self.path(), os.environ.get("PYTHONPATH")]
-        return {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths)))}
+        return {
+            "PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))),
+            **dict(self.variables),
+        }
 
 
 BUNDLED = Adapter(
@@ -36,10 +46,66 @@ BUNDLED = Adapter(
 MEGATRON_LM = Adapter(
     lambda steps: ("--", OWN_SCRIPT, *MODEL, *SAVING, "--train-iters", steps), "saved", 16 * 16
 )
-ADAPTERS = [
-    pytest.param(BUNDLED, id="bundled", marks=pytest.mark.contract),
-    pytest.param(MEGATRON_LM, id="megatron-lm", marks=pytest.mark.compat),
-    pytest.param(
-        MEGATRON_LM._replace(path=lambda: [checkout()]), id="checkout", marks=pytest.mark.slow
-    ),
-]
+HYBRID_LAYERS = (
+    *("--spec", "hybrid_layers", "STACK", "--hybrid-layer-pattern", "*-|*E", "--num-experts", 2),
+    *("--disable-bias-linear", "--moe-token-dispatcher-type", "alltoall"),
+    *("--use-distributed-optimizer", "--num-workers", 0),
+)
+
+
+def named(variable):
+    if not os.environ.get(variable):
+        pytest.skip(f"Set {variable} to a checkout; see docs/megatron-lm.md")
+    return Path(os.environ[variable]).resolve()
+
+
+def hybrid(script, *path):
+    def arguments(steps):
+        return ("--", script(), *MODEL, *SAVING, *HYBRID_LAYERS, "--train-iters", steps)
+
+    return Adapter(arguments, "saved", 16 * 16, lambda: [TESTS / "hybrid", *path])
+
+
+def bridge(release, *path):
+    def arguments(steps):
+        assert (TOOLS / "bridge" / release).is_dir(), f"Run scripts/bridge.sh {release}"
+        return ("--", TESTS / "bridge/recipe.py", f"train.train_iters={steps}")
+
+    folders = [*path, TOOLS / "bridge" / release, TOOLS / "bridge/packages"]
+    # It is not told --pp: only its Python says that.
+    return Adapter(arguments, "saved", 16 * 16, lambda: folders, layout=PP2_DP2[2:])
+
+
+def older(variable):
+    """Its own pretrain_gpt.py. Its distributed checkpoints need a PyTorch of its own time."""
+
+    def arguments(steps):
+        own = ("--vocab-size", 4223, "--ckpt-format", "torch", "--num-workers", 0)
+        script = named(variable) / "pretrain_gpt.py"
+        return ("--", script, *MODEL, *SAVING, *own, "--train-iters", steps)
+
+    variables = (("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1"), ("CUDA_DEVICE_MAX_CONNECTIONS", "1"))
+    return Adapter(arguments, "saved", 16 * 16, shifts=False, variables=variables)
+
+
+def each(*rows):
+    return [
+        pytest.param(row, id=name, marks=getattr(pytest.mark, mark)) for name, mark, row in rows
+    ]
+
+
+CORE_19 = TOOLS / "megatron/0.19.2"
+MAIN = each(
+    ("bundled", "contract", BUNDLED),
+    ("megatron-lm", "compat", MEGATRON_LM),
+    ("checkout", "slow", MEGATRON_LM._replace(path=lambda: [checkout()])),
+    ("bridge-0.8", "compat", bridge("0.8.0")),
+)
+OTHERS = each(
+    ("hybrid", "compat", hybrid(lambda: OWN_SCRIPT)),
+    ("pretrain_hybrid", "releases", hybrid(lambda: named("MEGATRON_HYBRID_SCRIPT"), CORE_19)),
+    ("bridge-0.6", "releases", bridge("0.6.2", CORE_19)),
+    ("bridge-0.5", "releases", bridge("0.5.1", TOOLS / "megatron/0.18.2")),
+    ("older", "slow", older("MEGATRON_OLDER_PATH")),
+    ("fork", "slow", older("MEGATRON_FORK_PATH")),
+)

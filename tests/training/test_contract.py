@@ -8,9 +8,9 @@ import pytest
 
 from tests.jobs.conftest import Faults
 from tests.stock.jobs import References, layers, pids
-from tests.training.adapters import ADAPTERS
+from tests.training.adapters import MAIN, OTHERS
 
-pytestmark = [pytest.mark.parametrize("adapter", ADAPTERS), pytest.mark.timeout(900)]
+pytestmark = pytest.mark.timeout(900)
 
 
 def saved(job, adapter):
@@ -21,6 +21,7 @@ def sources(job):
     return [event["source"] for event in job.events("generation_started")]
 
 
+@pytest.mark.parametrize("adapter", MAIN + OTHERS)
 def test_it_learns_the_same_through_moves_a_shift_a_kill_and_a_signal(
     supervisor, tmp_path, adapter
 ):
@@ -30,12 +31,13 @@ def test_it_learns_the_same_through_moves_a_shift_a_kill_and_a_signal(
     before = pids(job)
     job.must("repartition", "1,3")
     assert layers(job) == [[0]] * 2 + [[1, 2, 3]] * 2
-    job.must("rebalance", "6,2")
+    assert (job.command("rebalance", "6,2").returncode == 0) == adapter.shifts, job.story()
     job.must("repartition", "3,1")
     assert layers(job) == [[0, 1, 2]] * 2 + [[3]] * 2 and pids(job) == before
     killed_at = job.advance(4)["step"]
     os.kill(job.worker_pid(2), signal.SIGKILL)
-    assert job.wait_running(generation=4, step=killed_at + 2)["micro_batches"] == [6, 2]
+    status = job.wait_running(generation=4, step=killed_at + 2)
+    assert status["micro_batches"] == [6, 2] * adapter.shifts
     assert sources(job) == ["nothing", "live", "live", "snapshot"] and not saved(job, adapter)
 
     job.process.send_signal(signal.SIGTERM)
@@ -53,6 +55,7 @@ def test_it_learns_the_same_through_moves_a_shift_a_kill_and_a_signal(
     assert References(tmp_path).worst_difference(whole, command, env=env) <= 1e-5
 
 
+@pytest.mark.parametrize("adapter", MAIN)
 def test_it_goes_back_from_a_nan_and_saves_its_last_step(supervisor, tmp_path, adapter):
     faults = Faults(tmp_path)
     faults.arm("overflow", rank=0, step=6)

@@ -1,0 +1,20 @@
+#!/usr/bin/env bash
+# bridge.sh RELEASE...: put each Megatron-Bridge in a folder of its own, for .venv-compat to run.
+# Most of its requirements need a GPU, and tests/bridge/without_gpu.py stands in for those.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+install() {
+    local folder=.tools/bridge/$1
+    shift
+    [[ -d $folder ]] && return
+    rm -rf "$folder.partial"
+    .venv-compat/bin/python -m pip install --quiet --target "$folder.partial" "$@"
+    mv "$folder.partial" "$folder"
+}
+
+install packages transformers==5.23.0 einops hydra-core pillow six tensorboard \
+    "numpy==$(.venv-compat/bin/python -c 'import numpy; print(numpy.__version__)')"
+for release in "$@"; do
+    install "$release" --no-deps "megatron-bridge==$release"
+done

@@ -9,7 +9,7 @@ from failslow.detect.evidence import lasting, symptoms
 from failslow.detect.finding import MAX_NAMED, Finding
 from failslow.detect.hardware import HardwareVerdict, shard_groups
 from failslow.detect.lateness import LatenessWatch
-from failslow.measure.cost import work_from_waits
+from failslow.measure.cost import own_ms, work_from_waits
 from failslow.measure.host_noise import HostNoise
 from failslow.measure.stats import ranks_by_slot
 from failslow.measure.step import Clock, HardwareResult, Step, arrived_late, sampled_ms
@@ -61,8 +61,7 @@ def _rows_from_waits(step: Step) -> np.ndarray | None:
 def _collects_garbage(rows: np.ndarray, rank: int, device: SlowDevice) -> bool:
     """Whether the collector's pauses, in every recent step, are most of what the rank loses."""
     own = rows[rows["rank"] == rank]
-    busy_ms = own["compute_ms"] + np.nan_to_num(own["host_ms"])
-    return bool((own["gc_ms"] > busy_ms * (1 - 1 / device.factor) / 2).any())
+    return bool((own["gc_ms"] > own_ms(own) * (1 - 1 / device.factor) / 2).any())
 
 
 class ComputeCause:
@@ -167,12 +166,12 @@ class ComputeCause:
         )
 
     def _avoidable(self, step: Step, rows: np.ndarray, named: dict[int, int]) -> float:
-        """How much the longest compute time would shrink with the slow devices at full speed."""
+        """How much the longest own time would shrink with the slow devices at full speed."""
         if not all(self.devices.slow[slot].always for slot in named):
             return 0.0
         factors = np.ones(max(rows["rank"].max(), *named.values()) + 1)
         factors[list(named.values())] = [self.devices.slow[slot].factor for slot in named]
-        compute = rows["compute_ms"] + np.nan_to_num(rows["host_ms"])
+        compute = own_ms(rows)
         saved_ms = compute.max() - (compute / factors[rows["rank"]]).max()
         return float(saved_ms / max(sampled_ms(step, rows), compute.max()))
 

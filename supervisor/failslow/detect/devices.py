@@ -1,4 +1,4 @@
-"""Finds devices that compute slowly, from each rank's time per layer and micro-batch.
+"""Finds devices that compute slowly, from each rank's own time per layer and micro-batch.
 
 State is kept by device id, so it survives restarts, changes of plan and changes of slot.
 Costs are logarithms.
@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.detect import host_time
+from failslow.detect import own_time
 from failslow.measure.cost import device_cost
 from failslow.measure.host_noise import HostNoise
 from failslow.measure.stats import (
@@ -37,10 +37,9 @@ _SLOT = np.dtype(
     [
         ("samples", "<i8"),
         ("usual", "<f8"),
-        ("usual_data", "<f4"),
         ("last_cost", "<f4"),
         *HostNoise.FIELDS,
-        *host_time.FIELDS,
+        *own_time.FIELDS,
         # What a slow device's excess was when a change of plan made its old cost meaningless.
         ("carried", "<f4"),
         ("first_costs", "<f4", SHORTEST),
@@ -72,6 +71,7 @@ class DeviceWatch:
         """How much slower than usual the typical device is."""
         self._host_noise = host_noise
         self._topology = topology
+        self._own_time = own_time.OwnTime(topology)
         # Ids may have gaps. Those never seen share the first row, which stays blank.
         self._state = np.zeros(1, _SLOT)
         self._row_of = np.zeros(0, np.int32)
@@ -95,9 +95,10 @@ class DeviceWatch:
         own_rows = self._rows_for(slots)
         cost_ms, by_layer, _ = device_cost(step, rows, self._topology, per_token=True)
         self._follow_plan(step.plan, by_layer)
-        stages, _, shards = places_of(self._topology, rows["rank"])
+        stages = places_of(self._topology, rows["rank"])[0]
         state = self._state[own_rows]
-        cost = self._with_delays(np.log(cost_ms), rows, state, stages, shards)
+        learning = state["samples"] < SHORTEST
+        cost = np.log(self._own_time.cost_ms(step, rows, cost_ms, state, learning))
         self._learn_start(state, cost)
         expected, has_peers = self._expected(state, stages, slots, step.plan)
         rise = cost - expected
@@ -135,6 +136,8 @@ class DeviceWatch:
             self._by_layer = by_layer
             return
         moved = old.placement != plan.placement
+        if moved or old.layers != plan.layers:
+            self._state["usual_optimizer"] = np.nan
         if moved:
             present = plan.placement or range(len(old.placement))
             self._absent = set(range(len(self._row_of))).difference(present)
@@ -154,26 +157,6 @@ class DeviceWatch:
         self._state[self._row_of[slots]] = 0
         for slot in self.slow.keys() & slots.tolist():
             self._state["carried"][self._row_of[slot]] = math.log(self.slow[slot].factor)
-
-    def _with_delays(
-        self,
-        cost: np.ndarray,
-        rows: np.ndarray,
-        state: np.ndarray,
-        stages: np.ndarray,
-        shards: np.ndarray,
-    ) -> np.ndarray:
-        # A loader counts by how much longer it takes than it did, or than its peers' do.
-        data = np.nan_to_num(rows["data_ms"] / rows["compute_ms"], posinf=0.0)
-        if data.any():
-            peers, _ = group_low_median(data, stages * self._topology.shards + shards)
-            learning = state["samples"] < SHORTEST
-            state["usual_data"][learning] = data[learning]
-            cost += np.log1p(np.maximum(0, data - np.minimum(peers, state["usual_data"])))
-        if (rows["host_ms"] > 0).any():
-            learning = state["samples"] < SHORTEST
-            cost += host_time.added_cost(rows, state, learning, stages, shards)
-        return cost
 
     def _learn_start(self, state: np.ndarray, cost: np.ndarray) -> None:
         for count in np.unique(state["samples"][state["samples"] < SHORTEST]):
@@ -263,7 +246,7 @@ class DeviceWatch:
                 device.factor = math.exp(excess + (latest[index] - excess) / 4)
         for index in np.flatnonzero(np.isin(slots, list(self.slow))):
             device = self.slow[int(slots[index])]
-            device.host_ms = host_time.delay_ms(state[index], device.factor)
+            device.host_ms = own_time.host_delay_ms(state[index], device.factor)
         rising = rises[:, -2:].min(axis=1) > max(MIN_RISE, self._noise)
         rising |= latest > max(MIN_RISE, 1.5 * self._noise)
         self.suspects = {*slots[rising | (state["contended_for"] > 1)].tolist(), *self.slow}

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from failslow.measure.cost import own_ms
+
 SLOW_HOST = "Slow host"
 # NVML's reasons for lowered clocks, without the harmless ones such as idleness.
 THROTTLE_REASONS = {
@@ -40,12 +42,12 @@ def symptoms(rows: np.ndarray, rank: int, host_ms: float = 0.0) -> list[str]:
         return []
     row, others = rows[mine][0], rows[~mine]
     found = []
-    notable_ms = 0.1 * row["compute_ms"]
+    notable_ms = 0.1 * own_ms(rows[mine])[0]
     if row["cpu_wait_ms"] > 2 * notable_ms + np.nan_to_num(_typical(others["cpu_wait_ms"])):
         found.append(
             f"CPU contention: rank {rank} waited {row['cpu_wait_ms']:.0f} ms of a step for a core."
         )
-    if row["data_ms"] > max(notable_ms, 2 * _typical(others["data_ms"])):
+    if row["data_ms"] > notable_ms + np.nan_to_num(_typical(others["data_ms"])):
         found.append(f"Slow data loader: rank {rank} waited {row['data_ms']:.0f} ms for its data.")
     if host_ms:
         found.append(

@@ -27,18 +27,28 @@ def device_cost(step: Step, rows: np.ndarray, topology: Topology, per_token: boo
     """
     timed = rows["layer_ms"] > 0
     in_layers = bool(timed.any() and (timed | ~(rows["compute_ms"] > 0)).all())
-    stages, replicas, _ = places_of(topology, rows["rank"])
+    stages = places_of(topology, rows["rank"])[0]
     work = share_of(topology.layers_by_stage(step.plan.layers), stages)
-    if per_token and (rows["tokens"] > 0).all():
-        work *= rows["tokens"]
-    elif per_token and not step.plan.micro_batches:
-        work *= step.batch_size or 1
-    else:
-        work *= share_of(step.plan.micro_batches, replicas)
+    work *= amount_of_data(step, rows, topology, per_token)
     without_mlp = in_layers and any((rows[name] > 0).any() for name in MLP_COLUMNS)
     ms = outside_mlps_ms(rows) if without_mlp else rows["layer_ms" if in_layers else "compute_ms"]
     ms = ms / work
     return Cost(np.where((ms > 0) & (ms < np.inf), ms, np.nan), in_layers, without_mlp)
+
+
+def amount_of_data(step: Step, rows: np.ndarray, topology: Topology, per_token: bool) -> np.ndarray:
+    """Each row's micro-batches or, with `per_token`, the finest measure that is known."""
+    if per_token and (rows["tokens"] > 0).all():
+        return rows["tokens"].astype(float)
+    if per_token and not step.plan.micro_batches:
+        return np.full(len(rows), float(step.batch_size or 1))
+    return share_of(step.plan.micro_batches, places_of(topology, rows["rank"])[1])
+
+
+def own_ms(rows: np.ndarray) -> np.ndarray:
+    """All of a rank's time in a step but its waiting."""
+    outside = ("host_ms", "data_ms", "optimizer_ms")
+    return rows["compute_ms"] + sum(np.nan_to_num(rows[name], posinf=0.0) for name in outside)
 
 
 def outside_mlps_ms(rows: np.ndarray) -> np.ndarray:

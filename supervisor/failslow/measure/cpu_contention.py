@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from failslow.measure.cost import own_ms
 from failslow.measure.stats import low_median
 
-# Time spent waiting for a core, as a share of compute time: by one rank beyond the typical rank,
+# Time spent waiting for a core, as a share of own time: by one rank beyond the typical rank,
 # and by the typical rank.
 CONTENDED = 0.25
 SHARED, CROWDED = 0.12, 0.3
@@ -32,7 +33,7 @@ class CpuContention:
 
     def add(self, rows: np.ndarray, state: np.ndarray, cost: np.ndarray) -> np.ndarray:
         """Count for how long each core has been taken, and return what each rank is excused."""
-        wait = np.nan_to_num(rows["cpu_wait_ms"] / rows["compute_ms"], posinf=0.0).clip(0)
+        wait = np.nan_to_num(rows["cpu_wait_ms"] / own_ms(rows), posinf=0.0).clip(0)
         response = self._response(state, wait, cost)
         typical = low_median(wait.clip(max=0.9))
         self._samples += 1

@@ -7,10 +7,12 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from failslow.measure.step import PART_COLUMNS
 from failslow.topology.layout import Topology
 from megatron_patches.distributed.collectives import gather
 
 _HYBRID = ("HybridStack", "MambaStack")
+_DENSE = "*-"
 
 
 def megatron_topology() -> Topology:
@@ -44,20 +46,33 @@ def blocks(chunks: Sequence[torch.nn.Module]) -> Iterator[Any]:
         yield from filter(is_block, chunk.modules())
 
 
+def is_hybrid_block(block: torch.nn.Module) -> bool:
+    return is_a(block, *_HYBRID)
+
+
 def is_hybrid(chunks: Sequence[torch.nn.Module]) -> bool:
-    return any(is_a(block, *_HYBRID) for block in blocks(chunks))
+    return any(map(is_hybrid_block, blocks(chunks)))
 
 
 def layers_held(chunks: Sequence[torch.nn.Module]) -> tuple[int, ...]:
     return tuple(layer.layer_number - 1 for block in blocks(chunks) for layer in block.layers)
 
 
-def has_experts(layer: torch.nn.Module) -> bool:
-    return hasattr(getattr(layer, "mlp", None), "experts")
+def kinds_in(block: Any) -> list[str]:
+    """The parts of each of its layers, in the symbols of a hybrid pattern."""
+    if is_hybrid_block(block):
+        # A kind that a later release adds is taken for attention.
+        return [kind if kind in PART_COLUMNS else "*" for kind in block.layer_type_list]
+    mlps = (getattr(layer, "mlp", None) for layer in block.layers)
+    return ["*E" if hasattr(mlp, "experts") else _DENSE for mlp in mlps]
 
 
-def expert_layers(chunks: Sequence[torch.nn.Module]) -> tuple[int, ...]:
-    """Of the whole model. Every rank calls it."""
-    layers = (layer for block in blocks(chunks) for layer in block.layers)
-    own = [each.layer_number - 1 for each in layers if has_experts(each)]
-    return tuple(sorted({number for held in gather(own) for number in held}))
+def layer_kinds(chunks: Sequence[torch.nn.Module]) -> tuple[str, ...]:
+    """Of the whole model, or none for a dense transformer. Every rank calls it."""
+    own = [kind for block in blocks(chunks) for kind in kinds_in(block)]
+    found = gather(list(zip(layers_held(chunks), own, strict=True)))
+    held = [layer for each in found for layer in each]
+    # An encoder's layers have numbers of their own, which the decoder's share.
+    kinds = {number: kind for number, kind in held if kind != _DENSE}
+    count = 1 + max(number for number, _ in held) if kinds else 0
+    return tuple(kinds.get(number, _DENSE) for number in range(count))

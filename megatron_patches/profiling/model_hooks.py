@@ -9,11 +9,11 @@ import torch
 from megatron.core.pipeline_parallel import schedules
 from megatron.core.transformer.transformer_block import TransformerBlock
 
-from megatron_patches.distributed.topology import blocks, has_experts
+from failslow.measure.step import PART_COLUMNS, PartColumn
+from megatron_patches.distributed.topology import blocks, is_hybrid_block, kinds_in
 from megatron_patches.patching.functions import require
 from megatron_patches.profiling.drills import DrillPacer
 from megatron_patches.profiling.stopwatch import Span, Stopwatch
-from megatron_patches.profiling.timeline import MlpSpan
 
 
 def instrument(
@@ -55,14 +55,15 @@ _schedule = functools.cache(_TimedSchedule)
 def _timed(span: Span, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def timed(*args: Any, **kwargs: Any) -> Any:
-        stopwatch = _schedule().timer.stopwatch
-        if not stopwatch.timing:
+        timer = _schedule().timer
+        if not timer.wanted:
             return function(*args, **kwargs)
-        stopwatch.start(span)
+        timer.stopwatch.start(span)
         result = function(*args, **kwargs)
         # Behind a frozen embedding, no gradient marks the end of the layers.
-        stopwatch.stop("layer_ms")
-        stopwatch.stop(span)
+        timer.leave_layer()
+        timer.stopwatch.stop("layer_ms")
+        timer.stopwatch.stop(span)
         return result
 
     vars(timed)["timed_span"] = span
@@ -83,8 +84,10 @@ class ForwardTimer:
         self._blocks = WeakKeyDictionary({chunk: list(blocks([chunk])) for chunk in chunks})
         self._counts_tokens = id(next(blocks(chunks), None))
         self._hooks: list[Any] = []
-        self._mlp_hooks: list[Any] = []
+        self._part_hooks: list[Any] = []
         self._fetching = False
+        # The hybrid layer that is running, and the paces that it takes in a drill.
+        self._in_layer: tuple[PartColumn, int] | None = None
 
     @property
     def wanted(self) -> bool:
@@ -103,7 +106,13 @@ class ForwardTimer:
     def end(self) -> None:
         self.stopwatch.stop("forward_ms")
         _remove(self._hooks)
-        _remove(self._mlp_hooks)
+        _remove(self._part_hooks)
+
+    def leave_layer(self, *_: Any) -> None:
+        if self._in_layer:
+            (span, paces), self._in_layer = self._in_layer, None
+            self._end_work(paces)
+            self.stopwatch.stop(span)
 
     def _model_called(self, *_: Any) -> None:
         if self._fetching:
@@ -118,48 +127,72 @@ class ForwardTimer:
         given = args[0] if args else kwargs.get("hidden_states")
         ends = functools.partial(self._layers_end, 2 * len(block.layers))
         _on_gradient(given if block.pre_process else block.input_tensor, ends)
-        self._layers_begin(block)
+        self._layers_begin(block, 1)
 
     def _after(self, block: Any, _: Any, output: Any) -> None:
         self._layers_end(len(block.layers))
         recomputed = block if block.config.recompute_granularity else None
-        _on_gradient(output, functools.partial(self._layers_begin, recomputed))
+        _on_gradient(output, functools.partial(self._layers_begin, recomputed, 0))
         if id(block) == self._counts_tokens and isinstance(output, torch.Tensor):
             self.stopwatch.count_tokens(output.shape[:-1].numel())
 
-    def _layers_begin(self, block: TransformerBlock | None, _: Any = None) -> None:
-        """`block` is about to run forward, for the first time or to recompute."""
-        _remove(self._mlp_hooks)
-        if block is not None and block.config.num_moe_experts:
+    def _layers_begin(self, block: TransformerBlock | None, paces: int, _: Any = None) -> None:
+        """`block` is about to run forward, with `paces` for a layer: none to recompute it."""
+        _remove(self._part_hooks)
+        if block is not None and is_hybrid_block(block):
+            self._hook_layers(block, paces)
+        elif block is not None and block.config.num_moe_experts:
             self._hook_mlps(block)
         self.stopwatch.start("layer_ms")
         self._begin_work()
 
     def _layers_end(self, paces: int, _: Any = None) -> None:
+        self.leave_layer()
         self._end_work(paces)
         self.stopwatch.stop("layer_ms")
-        _remove(self._mlp_hooks)
+        _remove(self._part_hooks)
+
+    def _hook_layers(self, block: TransformerBlock, paces: int) -> None:
+        """A hybrid model's layers are timed by kind."""
+        for layer, kind in zip(block.layers, kinds_in(block), strict=True):
+            span = PART_COLUMNS[kind]
+            self._part_hooks += [
+                layer.register_forward_pre_hook(functools.partial(self._enter_layer, span, paces)),
+                layer.register_forward_hook(functools.partial(self._after_layer, span)),
+            ]
+
+    def _enter_layer(self, span: PartColumn, paces: int, *_: Any) -> None:
+        # Going backward, one gradient ends a layer and begins the next.
+        self.leave_layer()
+        self._in_layer = span, paces
+        self.stopwatch.start(span)
+        self._begin_work()
+
+    def _after_layer(self, span: PartColumn, _: Any, __: Any, output: Any) -> None:
+        self.leave_layer()
+        hidden = output[0] if isinstance(output, tuple) else output
+        _on_gradient(hidden, functools.partial(self._enter_layer, span, 2))
 
     def _hook_mlps(self, block: TransformerBlock) -> None:
         """Experts take as long as the router makes them, so they are timed apart from the rest."""
-        for layer in block.layers:
+        for layer, kind in zip(block.layers, kinds_in(block), strict=True):
             if (mlp := getattr(layer, "mlp", None)) is not None:
-                span: MlpSpan = "expert_mlp_ms" if has_experts(layer) else "dense_mlp_ms"
-                self._mlp_hooks += [
+                span = PART_COLUMNS[kind[-1]]
+                self._part_hooks += [
                     mlp.register_forward_pre_hook(functools.partial(self._before_mlp, span)),
                     mlp.register_forward_hook(functools.partial(self._after_mlp, span)),
                 ]
 
-    def _before_mlp(self, span: MlpSpan, _: Any, args: tuple[Any, ...]) -> None:
+    def _before_mlp(self, span: PartColumn, _: Any, args: tuple[Any, ...]) -> None:
         _on_gradient(args[0] if args else None, lambda _: self._cross(self.stopwatch.stop, span))
         self._cross(self.stopwatch.start, span)
 
-    def _after_mlp(self, span: MlpSpan, _: Any, __: Any, output: Any) -> None:
+    def _after_mlp(self, span: PartColumn, _: Any, __: Any, output: Any) -> None:
         self._cross(self.stopwatch.stop, span)
         hidden = output[0] if isinstance(output, tuple) else output
         _on_gradient(hidden, lambda _: self._cross(self.stopwatch.start, span))
 
-    def _cross(self, mark: Callable[[Span], None], span: MlpSpan) -> None:
+    def _cross(self, mark: Callable[[Span], None], span: PartColumn) -> None:
         """A drill stretches each part of a layer on its own, as a slow device does."""
         self._end_work(0)
         mark(span)

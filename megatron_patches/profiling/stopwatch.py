@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from failslow.measure.step import PART_COLUMNS
 from failslow.system import host
 from megatron_patches.profiling import garbage, gloo_probe
 from megatron_patches.profiling.stream_waits import StreamWaits
@@ -98,6 +99,10 @@ class Stopwatch:
 
     @_harmless
     def _stop(self, span: Span) -> None:
+        if span == "layer_ms":
+            # Behind a frozen embedding, no gradient marks the end of the first layer.
+            for part in PART_COLUMNS.values():
+                self.stop(part)
         self._timeline.intervals.append((span, self._started.pop(span), self._mark_span()))
 
     @_harmless

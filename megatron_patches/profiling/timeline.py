@@ -9,10 +9,10 @@ from typing import Literal
 
 import torch
 
+from failslow.measure.step import PartColumn
 from megatron_patches.profiling import gloo_probe
 
-MlpSpan = Literal["dense_mlp_ms", "expert_mlp_ms"]
-Span = Literal["forward_ms", "backward_ms", "layer_ms", "optimizer_ms", "data_ms", MlpSpan]
+Span = Literal["forward_ms", "backward_ms", "layer_ms", "optimizer_ms", "data_ms", PartColumn]
 Wait = Literal["wait", "side_wait", "join"]
 """For peers, by the compute stream or by another; or by the compute stream for another stream."""
 

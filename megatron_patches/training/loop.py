@@ -19,7 +19,7 @@ from failslow.protocol.reports import Stopped
 from failslow.protocol.worker_messages import Ready
 from failslow.topology.split import Plan, ShiftLimits
 from megatron_patches.distributed.collectives import on_any_rank
-from megatron_patches.distributed.topology import expert_layers, megatron_topology
+from megatron_patches.distributed.topology import layer_kinds, megatron_topology
 from megatron_patches.profiling.model_hooks import instrument
 from megatron_patches.runtime.channel import StateError
 from megatron_patches.runtime.session import Session
@@ -62,7 +62,7 @@ class Loop:
             built = trainer.build()
         self._configs = built_configs(built, setup.configs)
         self._features = setup.features.with_configs(self._configs)
-        self._expert_layers = expert_layers(built.chunks)
+        self._layer_kinds = layer_kinds(built.chunks)
         layers = self._layers = Layers(session, trainer, setup, self._features, built)
         if snapshot:
             layers.load_snapshot(snapshot)
@@ -293,7 +293,7 @@ class Loop:
                 moves_live=bool(layers.keeper) and features.moves_live,
                 tied_checkpoints=features.tied_checkpoints,
             ),
-            expert_layers=self._expert_layers,
+            layer_kinds=self._layer_kinds,
             shift_limits=self._balance.limits if self._balance else ShiftLimits(),
             skips_from=self._setup.skips_from,
         )

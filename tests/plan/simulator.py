@@ -6,7 +6,15 @@ from itertools import pairwise
 import numpy as np
 
 from failslow.detect.detector import Detector
-from failslow.measure.step import TRAFFIC_ROW, Clock, Communicator, Episode, Step, rank_rows
+from failslow.measure.step import (
+    PART_COLUMNS,
+    TRAFFIC_ROW,
+    Clock,
+    Communicator,
+    Episode,
+    Step,
+    rank_rows,
+)
 from failslow.plan.policy import AllowedActions, Policy, Workload
 from failslow.topology.layout import Topology
 from failslow.topology.placement import Device
@@ -15,6 +23,7 @@ from tests.plan.schedules import run_schedule
 
 ALLOWED = AllowedActions(True, True, True, False, False, None, startup_ms=20_000, restart_ms=2000)
 GRADIENT_BYTES, ACTIVATION_BYTES = 4_000_000, 20_000
+TRANSFORMER = {"*": 0.5, "-": 0.5, "E": 1.5}
 
 
 def compositions(total, parts):
@@ -42,6 +51,10 @@ class Job:
     shift_limits: ShiftLimits = field(default_factory=ShiftLimits)
     expert_layers: tuple = ()
     """Each takes twice as long as a dense layer, of which half is its MLP."""
+    pattern: str = ""
+    """A hybrid model's layers, in place of `layers` transformer layers."""
+    part_costs: dict = field(default_factory=dict)
+    """What each symbol of the pattern takes."""
     expert_load: dict = field(default_factory=dict)
     """By rank, how many times the usual tokens its experts get."""
     detects: bool = False
@@ -62,16 +75,22 @@ class Job:
 
     def __post_init__(self):
         topology = self.topology
+        self.kinds = tuple(self.pattern) or tuple(
+            "*E" if layer in self.expert_layers else "*-" for layer in range(self.layers)
+        )
+        self.layers, self.part_costs = len(self.kinds), self.part_costs or TRANSFORMER
+        told = self.kinds if self.pattern or self.expert_layers else ()
         self.plan = self.healthy_plan = Plan(
             even_split(self.layers, topology.pp * topology.chunks),
             even_split(self.micro_batches, topology.dp),
         )
-        self.workload = Workload(topology, self.shift_limits, self.expert_layers)
+        self.workload = Workload(topology, self.shift_limits, told)
         self.policy = Policy(self.workload, self.ranks_per_node, self.act)
-        self.detector = Detector(topology)
+        self.detector = Detector(topology, layer_kinds=told)
         self.devices = tuple(Device("first", str(slot)) for slot in range(topology.world_size))
         self.random = np.random.default_rng(self.seed)
         self.phases = np.random.default_rng([self.seed, 1])
+        self.parts_random = np.random.default_rng([self.seed, 2])
         self.in_slow_phase = self.phases.random(topology.world_size) < 0.5
         self.layer_ms = 450 / (
             self._layers(self.plan)[0] * (self.plan.micro_batches[0] + topology.pp - 1)
@@ -125,10 +144,12 @@ class Job:
         rows = rank_rows(size)
         if self.step % self.sample_every == 0:
             rows["layer_ms"], rows["compute_ms"] = in_layers, compute
-            if self.expert_layers:
-                _, dense, expert = self._parts(self.plan).sum(axis=1)
-                each_ms = in_layers / self._parts(self.plan).sum(axis=(0, 1))
-                rows["dense_mlp_ms"], rows["expert_mlp_ms"] = dense * each_ms, expert * each_ms
+            if self.workload.layer_kinds:
+                parts = self._parts(self.plan).sum(axis=1)
+                parts *= np.exp(self.parts_random.normal(0, self.noise, parts.shape))
+                for symbol, share in zip(self.part_costs, parts / parts.sum(axis=0), strict=True):
+                    if self.pattern or symbol != "*":
+                        rows[PART_COLUMNS[symbol]] = np.where(share, share * in_layers, np.nan)
             rows["forward_ms"], rows["backward_ms"] = compute / 3, compute * 2 / 3
         rows["memory_used_mb"] = self.used_mb(self.plan)
         rows["memory_free_mb"] = self.capacity_mb - rows["memory_used_mb"]
@@ -153,16 +174,17 @@ class Job:
         return np.reshape(plan.layers, (-1, self.topology.pp)).sum(axis=0)
 
     def _parts(self, plan):
-        """Attention, dense MLPs and experts, in dense layers, as [part, own chunk, rank]."""
+        """What each kind of part takes, in dense layers, as [part, own chunk, rank]."""
         topology, ranks = self.topology, np.arange(self.topology.world_size)
-        spans = pairwise(np.cumsum([0, *plan.layers]))
-        experts = [sum(first <= n < end for n in self.expert_layers) for first, end in spans]
-        layers, experts = (
-            np.reshape(each, (-1, topology.pp))[:, topology.stage_of(ranks)]
-            for each in (plan.layers, experts)
-        )
-        load = [self.expert_load.get(rank, 1) for rank in ranks.tolist()]
-        return np.array([layers / 2, (layers - experts) / 2, 1.5 * experts * load])
+        chunks = ["".join(self.kinds[a:b]) for a, b in pairwise(np.cumsum([0, *plan.layers]))]
+        load = np.array([self.expert_load.get(rank, 1) for rank in ranks.tolist()])
+        parts = []
+        for symbol, cost in self.part_costs.items():
+            counts = np.reshape([chunk.count(symbol) for chunk in chunks], (-1, topology.pp))
+            parts.append(
+                cost * counts[:, topology.stage_of(ranks)] * (load if symbol == "E" else 1)
+            )
+        return np.array(parts, float)
 
     def _transfer_ms(self, plan, a, b, size):
         slow = {plan.slot_of(a), plan.slot_of(b)} == set(self.slow_link)

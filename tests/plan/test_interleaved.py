@@ -104,5 +104,6 @@ def test_a_full_stage_moves_no_layers_into_the_chunk_that_holds_most_activations
 def test_a_stage_needs_more_room_for_a_layer_with_experts():
     plan = Plan((6, 6), (8,))
     for expert_layers, fits in (((5, 6), False), ((5, 7), True)):
-        workload = Workload(Topology(pp=2), expert_layers=expert_layers)
+        kinds = tuple("*E" if layer in expert_layers else "*-" for layer in range(12))
+        workload = Workload(Topology(pp=2), layer_kinds=kinds)
         assert limits_with_room(workload, plan, 300).allow((7, 5), (8,)) == fits

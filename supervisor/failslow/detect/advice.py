@@ -18,7 +18,8 @@ _REMEDIES = {
 _UNEVEN_WORK = {
     "stage_imbalance": (
         "a pipeline stage with more work than the others; no rank is at fault",
-        "Give the long stage fewer layers, as with Megatron's --decoder-last-pipeline-num-layers.",
+        "Give the long stage fewer layers, as with Megatron's --decoder-last-pipeline-num-layers "
+        "or the `|` in a hybrid pattern.",
     ),
     "data_imbalance": (
         "uneven data among the replicas; no rank is at fault",

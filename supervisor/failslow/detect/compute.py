@@ -11,6 +11,7 @@ from failslow.detect.hardware import HardwareVerdict, shard_groups
 from failslow.detect.lateness import LatenessWatch
 from failslow.measure.cost import own_ms, work_from_waits
 from failslow.measure.host_noise import HostNoise
+from failslow.measure.layer_parts import PartWeights
 from failslow.measure.stats import ranks_by_slot
 from failslow.measure.step import Clock, HardwareResult, Step, arrived_late, sampled_ms
 from failslow.topology.layout import Topology
@@ -65,8 +66,10 @@ def _collects_garbage(rows: np.ndarray, rank: int, device: SlowDevice) -> bool:
 
 
 class ComputeCause:
-    def __init__(self, topology: Topology, can_test: bool, host_noise: HostNoise) -> None:
-        self.devices = DeviceWatch(topology, host_noise)
+    def __init__(
+        self, topology: Topology, can_test: bool, host_noise: HostNoise, weights: PartWeights
+    ) -> None:
+        self.devices = DeviceWatch(topology, host_noise, weights)
         self.lateness = LatenessWatch(topology)
         self.doubtful: list[int] = []
         """Ranks that look slow but are not named until they have been tested."""

@@ -17,6 +17,7 @@ from failslow.detect.sampling import SamplingCost, SamplingWindows
 from failslow.detect.steptime import StepTimeSlowdown, StepTimeWatch
 from failslow.measure.device_ids import DeviceIds
 from failslow.measure.host_noise import HostNoise
+from failslow.measure.layer_parts import PartWeights
 from failslow.measure.step import Clock, Episode, HardwareResult, HardwareTest, Step
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan
@@ -35,7 +36,7 @@ class Detector:
     Without a `topology`, all ranks count as replicas of one stage. `can_test` says that the caller
     runs what `take_test` returns. `ranks_per_node` lets tests tell a node's inner links from its
     outer ones, which are slower by design. `noisy_host` allows for ranks that compute on a host's
-    shared cores, and is false on GPUs.
+    shared cores, and is false on GPUs. `layer_kinds` are as in `TrainerInfo`.
 
     The parts that keep a history are given plans with device ids for slots. To them, other hardware
     in a slot is a change of placement.
@@ -47,13 +48,15 @@ class Detector:
         can_test: bool = False,
         ranks_per_node: int | None = None,
         noisy_host: bool = True,
+        layer_kinds: tuple[str, ...] = (),
     ) -> None:
         self._topology = topology or Topology(dp=2**30)
         self._can_test = can_test and topology is not None
         self._ranks_per_node = ranks_per_node
         self._device_ids = DeviceIds()
         self._host_noise = HostNoise(noisy_host)
-        self._compute = ComputeCause(self._topology, self._can_test, self._host_noise)
+        weights = PartWeights(self._topology, layer_kinds)
+        self._compute = ComputeCause(self._topology, self._can_test, self._host_noise, weights)
         self._sampler = Sampler()
         self._sampling_cost = SamplingCost()
         self._sampling = SamplingWindows()
@@ -61,7 +64,7 @@ class Detector:
         self._link_tests = LinkTestSchedule(self._topology, ranks_per_node)
         self._testing_links = False
         self._tested_ranks: tuple[int, ...] = ()
-        self._imbalance = ImbalanceWatch(topology or Topology(), self._host_noise)
+        self._imbalance = ImbalanceWatch(topology or Topology(), self._host_noise, weights)
         self._experts = ExpertWatch(self._topology)
         self._garbage = GarbageWatch()
         self._episodes = EpisodeTracker()

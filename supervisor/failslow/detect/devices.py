@@ -12,8 +12,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from failslow.detect import own_time
-from failslow.measure.cost import device_cost
+from failslow.measure.cost import amount_of_data, device_cost
 from failslow.measure.host_noise import HostNoise
+from failslow.measure.layer_parts import PartWeights
 from failslow.measure.stats import (
     MAD_TO_SIGMA,
     group_low_median,
@@ -63,14 +64,14 @@ class SlowDevice:
 
 
 class DeviceWatch:
-    def __init__(self, topology: Topology, host_noise: HostNoise) -> None:
+    def __init__(self, topology: Topology, host_noise: HostNoise, weights: PartWeights) -> None:
         self.slow: dict[int, SlowDevice] = {}
         self.suspects: set[int] = set()
         """Devices that are slow, or have been for too few steps to say."""
         self.common_rise = 0.0
         """How much slower than usual the typical device is."""
         self._host_noise = host_noise
-        self._topology = topology
+        self._topology, self._weights = topology, weights
         self._own_time = own_time.OwnTime(topology)
         # Ids may have gaps. Those never seen share the first row, which stays blank.
         self._state = np.zeros(1, _SLOT)
@@ -93,14 +94,18 @@ class DeviceWatch:
         """Take the rows of the ranks whose compute time was measured in this step."""
         slots = slots_of(step.plan, rows["rank"])
         own_rows = self._rows_for(slots)
-        cost_ms, by_layer, _ = device_cost(step, rows, self._topology, per_token=True)
+        # A fault that strikes one kind of layer must not become that kind's cost.
+        if not (self.suspects and self._weights.learned):
+            amounts = amount_of_data(step, rows, self._topology, per_token=True)
+            self._weights.add(step.plan.layers, rows, amounts)
+        cost_ms, by_layer, weighted = device_cost(step, rows, self._topology, True, self._weights)
         self._follow_plan(step.plan, by_layer)
         stages = places_of(self._topology, rows["rank"])[0]
         state = self._state[own_rows]
         learning = state["samples"] < SHORTEST
         cost = np.log(self._own_time.cost_ms(step, rows, cost_ms, state, learning))
         self._learn_start(state, cost)
-        expected, has_peers = self._expected(state, stages, slots, step.plan)
+        expected, has_peers = self._expected(state, stages, slots, step.plan, weighted)
         rise = cost - expected
         # Among a few ranks one spike moves the median, so a common rise must last two steps.
         common = max(0.0, low_median(rise))
@@ -166,12 +171,15 @@ class DeviceWatch:
             state["usual"][new] = first - state["carried"][new]
 
     def _expected(
-        self, state: np.ndarray, stages: np.ndarray, slots: np.ndarray, plan: Plan
+        self, state: np.ndarray, stages: np.ndarray, slots: np.ndarray, plan: Plan, weighted: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """The better of a device's own past and its peers'."""
         usual = state["usual"]
         peers, sizes = group_low_median(usual, stages)
-        if self._by_layer and plan.layers:
+        if weighted:
+            related = self._weights.related(plan.layers)[stages]
+            peers = np.where(sizes > 1, peers, group_low_median(usual, related)[0])
+        elif self._by_layer and plan.layers:
             peers = np.where(sizes > 1, peers, low_median(usual))
         expected = np.minimum(usual, peers + PEER_ALLOWANCE)
         if self._excused:

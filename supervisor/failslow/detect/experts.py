@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from failslow.detect.finding import Finding
-from failslow.measure.cost import outside_mlps_ms
+from failslow.measure.layer_parts import STEADY, part_ms
 from failslow.measure.stats import places_of
 from failslow.measure.step import Step, sampled_ms
 from failslow.topology.layout import Topology
@@ -31,12 +31,15 @@ class ExpertWatch:
         self._samples: deque[_ExpertSample] = deque(maxlen=WINDOW)
 
     def add(self, step: Step, rows: np.ndarray) -> None:
-        rows = rows[(rows["expert_mlp_ms"] > 0) & np.isfinite(rows["expert_mlp_ms"])]
-        rows = rows[outside_mlps_ms(rows) > 0]
+        has_experts = (rows["expert_mlp_ms"] > 0) & np.isfinite(rows["expert_mlp_ms"])
+        if not has_experts.any():
+            return
+        rest_ms = part_ms(rows)[:, STEADY].sum(axis=1) * has_experts
+        rows, rest_ms = rows[rest_ms > 0], rest_ms[rest_ms > 0]
         if len(rows) < 2:
             return
         # Against the rest of the same layers, neither a device's speed nor its share counts.
-        load = rows["expert_mlp_ms"] / outside_mlps_ms(rows)
+        load = rows["expert_mlp_ms"] / rest_ms
         stages = places_of(self._topology, rows["rank"])[0]
         excess = load * np.bincount(stages)[stages] / np.bincount(stages, load)[stages]
         extra_ms = rows["expert_mlp_ms"] * (1 - 1 / excess)

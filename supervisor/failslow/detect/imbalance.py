@@ -8,6 +8,7 @@ import numpy as np
 from failslow.detect.finding import Finding
 from failslow.measure.cost import device_cost
 from failslow.measure.host_noise import HostNoise
+from failslow.measure.layer_parts import PartWeights
 from failslow.measure.stats import places_of, share_of
 from failslow.measure.step import Step
 from failslow.topology.layout import Topology
@@ -46,13 +47,14 @@ def _move_together(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 class ImbalanceWatch:
-    def __init__(self, topology: Topology, host_noise: HostNoise) -> None:
+    def __init__(self, topology: Topology, host_noise: HostNoise, weights: PartWeights) -> None:
         self.stages: Finding | None = None
         self.data: Finding | None = None
         self._topology, self._host_noise = topology, host_noise
+        self._weights = weights
         self._samples: deque[_ImbalanceSample] = deque(maxlen=WINDOW)
         self._plan = Plan()
-        self._first_layers: tuple[int, ...] = ()
+        self._first_split: tuple[int, ...] = ()
 
     def pause(self) -> None:
         """Forget recent steps, because a slow device has skewed them."""
@@ -64,7 +66,7 @@ class ImbalanceWatch:
             return
         if step.plan != self._plan:
             self._plan = step.plan
-            self._first_layers = self._first_layers or topology.layers_by_stage(step.plan.layers)
+            self._first_split = self._first_split or step.plan.layers
             self._samples.clear()
         stages, replicas, _ = places_of(topology, rows["rank"])
         batches = share_of(step.plan.micro_batches, replicas)
@@ -111,7 +113,7 @@ class ImbalanceWatch:
         pp, layers = self._topology.pp, self._topology.layers_by_stage(step.plan.layers)
         if pp == 1 or len(layers) != pp:
             return None
-        cost = device_cost(step, rows, self._topology)
+        cost = device_cost(step, rows, self._topology, weights=self._weights)
         work, in_layers = (
             _means(rows[name] / (cost.ms * batches), stages, pp)
             for name in ("compute_ms", "layer_ms")
@@ -168,9 +170,14 @@ class ImbalanceWatch:
         times = np.array([sample.stage_ms for sample in self._samples])
         return times / times.mean(axis=1, keepdims=True)
 
+    def _held(self, split: tuple[int, ...]) -> np.ndarray:
+        """Each stage's parts, or its layers if they are alike."""
+        held = self._weights.held(split)
+        return np.array(self._topology.layers_by_stage(split)) if held is None else held
+
     def _long_stage(self, stage: int, excess: float) -> Finding | None:
-        layers, first = self._topology.layers_by_stage(self._plan.layers), self._first_layers
-        if len(layers) == len(first) > stage and layers[stage] > first[stage]:
+        held, first = map(self._held, (self._plan.layers, self._first_split))
+        if held.shape == first.shape and stage < len(held) and (held[stage] > first[stage]).any():
             return None  # A plan put those layers there.
         name = "The last stage" if stage == self._topology.pp - 1 else f"Stage {stage}"
         evidence = f"{name} computes {excess:.2f} times as long as the average stage."

@@ -4,36 +4,47 @@ from typing import NamedTuple
 
 import numpy as np
 
+from failslow.measure.layer_parts import ATTENTION, EXPERTS, PartWeights, is_hybrid, part_ms
 from failslow.measure.stats import places_of, share_of
 from failslow.measure.step import Step
 from failslow.topology.layout import Topology
-
-MLP_COLUMNS = ("dense_mlp_ms", "expert_mlp_ms")
 
 
 class Cost(NamedTuple):
     ms: np.ndarray
     """For each row. NaN where it was not measured."""
     in_layers: bool
-    """Layers were timed on their own. Otherwise the embedding and the loss are in it too."""
-    without_mlp: bool = False
-    """The model has experts, so only the part that is the same in every layer counts."""
+    """It is of the layers alone, and compares across stages and splits."""
+    weighted: bool = False
+    """The layers differ, and it is for a part of weight 1."""
 
 
-def device_cost(step: Step, rows: np.ndarray, topology: Topology, per_token: bool = False) -> Cost:
+def device_cost(
+    step: Step,
+    rows: np.ndarray,
+    topology: Topology,
+    per_token: bool = False,
+    weights: PartWeights | None = None,
+) -> Cost:
     """From RANK_ROW records of this step.
 
     `per_token` also takes out how much data there was, so that steps of any size compare.
     """
     timed = rows["layer_ms"] > 0
     in_layers = bool(timed.any() and (timed | ~(rows["compute_ms"] > 0)).all())
-    stages = places_of(topology, rows["rank"])[0]
-    work = share_of(topology.layers_by_stage(step.plan.layers), stages)
-    work *= amount_of_data(step, rows, topology, per_token)
-    without_mlp = in_layers and any((rows[name] > 0).any() for name in MLP_COLUMNS)
-    ms = outside_mlps_ms(rows) if without_mlp else rows["layer_ms" if in_layers else "compute_ms"]
-    ms = ms / work
-    return Cost(np.where((ms > 0) & (ms < np.inf), ms, np.nan), in_layers, without_mlp)
+    split = step.plan.layers
+    ms = weights.cost_ms(split, rows) if weights and in_layers else None
+    weighted = ms is not None
+    if ms is None:
+        # Layers that differ, by amounts that are not known, blur a cost as the loss does.
+        in_layers &= not is_hybrid(rows) and not (weights and weights.held(split) is not None)
+        ms = rows["layer_ms" if in_layers else "compute_ms"]
+        if (rows["expert_mlp_ms"] > 0).any():
+            parts = part_ms(rows)
+            ms = parts[:, ATTENTION] if in_layers else ms - parts[:, EXPERTS]
+        ms = ms / share_of(topology.layers_by_stage(split), places_of(topology, rows["rank"])[0])
+    ms = ms / amount_of_data(step, rows, topology, per_token)
+    return Cost(np.where((ms > 0) & (ms < np.inf), ms, np.nan), in_layers, weighted)
 
 
 def amount_of_data(step: Step, rows: np.ndarray, topology: Topology, per_token: bool) -> np.ndarray:
@@ -49,11 +60,6 @@ def own_ms(rows: np.ndarray) -> np.ndarray:
     """All of a rank's time in a step but its waiting."""
     outside = ("host_ms", "data_ms", "optimizer_ms")
     return rows["compute_ms"] + sum(np.nan_to_num(rows[name], posinf=0.0) for name in outside)
-
-
-def outside_mlps_ms(rows: np.ndarray) -> np.ndarray:
-    """Experts take as long as the router makes them, and a dense MLP is not in every layer."""
-    return rows["layer_ms"] - sum(np.nan_to_num(rows[name], posinf=0.0) for name in MLP_COLUMNS)
 
 
 def work_from_waits(step: Step, rows: np.ndarray) -> np.ndarray:

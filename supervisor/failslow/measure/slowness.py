@@ -3,6 +3,7 @@
 import numpy as np
 
 from failslow.measure.cost import device_cost, work_from_waits
+from failslow.measure.layer_parts import is_hybrid
 from failslow.measure.stats import group_low_median, low_median, places_of
 from failslow.measure.step import Step
 from failslow.topology.layout import Topology
@@ -23,7 +24,7 @@ def rank_slowness(step: Step, topology: Topology) -> tuple[np.ndarray, np.ndarra
     ranks, cost_ms = rows["rank"][cost_ms > 0], cost_ms[cost_ms > 0]
     if not len(ranks):
         return ranks, cost_ms
-    if in_layers or topology.dp * topology.cp < _MIN_PEERS:
+    if in_layers or (topology.dp * topology.cp < _MIN_PEERS and not is_hybrid(rows)):
         return ranks, cost_ms / low_median(cost_ms)
-    # These times include the embedding and the loss, so only a stage's own ranks are alike.
+    # With the embedding, the loss or other kinds of layer, only a stage's own ranks are alike.
     return ranks, cost_ms / group_low_median(cost_ms, places_of(topology, ranks)[0])[0]

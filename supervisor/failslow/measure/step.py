@@ -42,13 +42,39 @@ RANK_ROW = np.dtype(
         ("host_ms", "<f4"),
         # A GPU's times and tokens arrive a step late. This is the duration of their own step.
         ("sampled_step_ms", "<f4"),
-        # In a model with experts, the parts of layer_ms inside MLPs without and with them.
+        # In a hybrid model or one with experts, the parts of layer_ms inside each kind of MLP.
         ("dense_mlp_ms", "<f4"),
         ("expert_mlp_ms", "<f4"),
         # Pauses of Python's garbage collector in this step, on the host's clock.
         ("gc_ms", "<f4"),
+        # In a hybrid model, the parts of layer_ms inside its other kinds of layer.
+        ("attention_ms", "<f4"),
+        ("latent_attention_ms", "<f4"),
+        ("sparse_attention_ms", "<f4"),
+        ("mamba_ms", "<f4"),
+        ("gated_delta_ms", "<f4"),
     ]
 )
+
+PartColumn = Literal[
+    "attention_ms",
+    "latent_attention_ms",
+    "sparse_attention_ms",
+    "mamba_ms",
+    "gated_delta_ms",
+    "dense_mlp_ms",
+    "expert_mlp_ms",
+]
+PART_COLUMNS: Mapping[str, PartColumn] = {
+    "*": "attention_ms",
+    "+": "latent_attention_ms",
+    "D": "sparse_attention_ms",
+    "M": "mamba_ms",
+    "G": "gated_delta_ms",
+    "-": "dense_mlp_ms",
+    "E": "expert_mlp_ms",
+}
+"""What layers are made of, by the symbols of Megatron's hybrid patterns."""
 
 
 class Clock(IntEnum):

@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from failslow.measure.cost import MLP_COLUMNS, device_cost
+from failslow.measure.cost import amount_of_data, device_cost
 from failslow.measure.device_ids import DeviceIds
 from failslow.measure.host_noise import HostNoise
+from failslow.measure.layer_parts import PartWeights, part_ms
 from failslow.measure.speed_drift import (
     AVERAGE_ERROR,
     AVERAGED_SAMPLES,
@@ -43,7 +44,8 @@ class Estimator:
         self._level: Level | None = None
         self._end_layers, self._optimizer_layers = LevelFilter(), LevelFilter()
         self._forward_share, self._data_ms = LevelFilter(), LevelFilter()
-        self._dense_mlp, self._expert_mlp = LevelFilter(), LevelFilter()
+        self._weights = PartWeights(self.topology, workload.layer_kinds, workload.rules.together)
+        self._weighted = False
         self._step_ms, self._sampled_step_ms = LevelFilter(), LevelFilter()
         self._host_noise = HostNoise(noisy_host)
         self._adopt(Plan())
@@ -70,7 +72,8 @@ class Estimator:
         """Needs at least one sample."""
         size = self.topology.world_size
         slots, step = self._slot_level(), self._calibration().level(1)
-        weights, loads = self._layer_weights(), np.array([self._full.layers])
+        weights = self._weights.of_layers if self._weighted else None
+        loads = np.array([self._full.layers])
         loads = loads if weights is None else by_chunk(weights, loads)
         passes = np.outer(by_stage(loads, self.topology.pp), self._full.micro_batches)
         return CostModel(
@@ -119,14 +122,6 @@ class Estimator:
         recent = [self.device_ids.by_slot(each)[:MAX_SERIES] for _, each in self._recent_costs]
         return jitter_of(np.array(recent))
 
-    def _layer_weights(self) -> np.ndarray | None:
-        """With experts, a slot's cost is that of attention, and each kind of layer adds its MLP."""
-        if not len(self._expert_mlp):
-            return None
-        dense, expert = (each.level(1).value[0] for each in (self._dense_mlp, self._expert_mlp))
-        has_experts = self.workload.has_experts(sum(self._full.layers))
-        return 1 + np.where(has_experts | np.isnan(dense), expert, dense)
-
     def _calibration(self) -> LevelFilter:
         # Step times must come from the same steps as the compute times, or one would lag.
         return self._sampled_step_ms if len(self._costs) else self._step_ms
@@ -161,9 +156,14 @@ class Estimator:
         used, free = column("memory_used_mb"), column("memory_free_mb")
         self.memory.observe(self._full, self._slots, used, free)
 
-        cost = device_cost(replace(step, plan=self._full), rows, self.topology)
+        step = replace(step, plan=self._full)
+        if self.workload.layer_kinds:
+            amounts = amount_of_data(step, rows, self.topology, per_token=False)
+            self._weights.add(self._full.layers, rows, amounts)
+        cost = device_cost(step, rows, self.topology, weights=self._weights)
         if np.isnan(cost.ms).all():
             return
+        self._weighted = cost.weighted
         rank_ms = np.full(size, np.nan)
         rank_ms[ranks] = cost.ms
         slot_ms = np.empty(size, np.float32)
@@ -174,10 +174,8 @@ class Estimator:
         self._host_noise.add_costs(costs)
         unit_ms = self._counts * rank_ms
         in_layers = self._layers.astype(float)
-        if cost.without_mlp:
-            dense, expert = (np.nan_to_num(column(name)) / unit_ms for name in MLP_COLUMNS)
-            self._observe_mlps(dense, expert)
-            in_layers += dense + expert
+        if cost.weighted:
+            in_layers[ranks] = part_ms(rows).sum(axis=1) / unit_ms[ranks]
         self._end_layers.add(np.maximum(column("compute_ms") / unit_ms - in_layers, 0))
         self._optimizer_layers.add(column("optimizer_ms") / self._layers / rank_ms)
         self._sampled_step_ms.add(np.array([sampled_ms(step, rows)]))
@@ -187,26 +185,6 @@ class Estimator:
         if both.any():
             share = forward[both].sum() / (forward + backward)[both].sum()
             self._forward_share.add(np.array([share]))
-
-    def _observe_mlps(self, dense: np.ndarray, expert: np.ndarray) -> None:
-        """Each rank's time in the two kinds of MLP, in units of its time for a layer's rest."""
-        topology, split = self.topology, np.array([self._full.layers])
-        with_experts = self.workload.expert_layers_by_stage(split).repeat(
-            topology.shards * topology.dp
-        )
-        if not with_experts.any():
-            # The trainer has not said which layers they are, so all count alike.
-            with_experts, expert = self._layers, expert + dense
-        group = topology.shards * self.workload.rules.together
-        for levels, work, layers in (
-            (self._dense_mlp, dense, self._layers - with_experts),
-            (self._expert_mlp, expert, with_experts),
-        ):
-            # A group waits for the member whose experts got most.
-            each = (work / np.where(layers > 0, layers, np.nan)).reshape(-1, group)
-            slowest = np.fmax.reduce(each, axis=1)
-            if (slowest > 0).any():
-                levels.add(np.median(slowest[slowest > 0], keepdims=True))
 
 
 def _pooled(slots: Level) -> np.ndarray:

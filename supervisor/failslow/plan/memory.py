@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from failslow.plan.costs import Limits, by_stage
+from failslow.measure.layer_parts import ATTENTION, DENSE, parts_of
+from failslow.plan.costs import Limits, by_chunk, by_stage
 from failslow.plan.interleaved import in_flight
 from failslow.plan.workload import Workload
 from failslow.topology.split import Plan
@@ -12,8 +13,8 @@ from failslow.topology.split import Plan
 # The rest is left for fragmentation.
 USABLE_SHARE_OF_FREE = 0.9
 UNLIMITED = 1 << 30
-# A stage that has no layer with experts says nothing of their size, so it needs much room for one.
-NO_EXPERTS_COUNT_AS = 0.25
+# A stage that has no layer of a kind says nothing of its size, so it needs much room for one.
+NONE_COUNTS_AS = 0.25
 
 
 class Memory:
@@ -21,7 +22,8 @@ class Memory:
 
     That overstates the need, since part of the use is fixed, so a plan that passes fits. Stage I
     of P holds up to P - I micro-batches' activations, so stages are never judged by one another.
-    Under virtual stages it holds more, and most of them in its first chunk.
+    Under virtual stages it holds more, and most of them in its first chunk. Where layers differ,
+    any one kind might hold most of the memory, so each must fit on its own.
     """
 
     def __init__(self, workload: Workload) -> None:
@@ -88,7 +90,7 @@ class Memory:
         layers_now = np.array(topology.layers_by_stage(plan.layers))
         counts_now = np.array(plan.micro_batches)
         filling = counts_now < self._depth[:, None]
-        alike = topology.chunks == 1 and not self._workload.expert_layers
+        alike = topology.chunks == 1 and not self._workload.layer_kinds
         no_room = (filling & (grid < layers_now[:, None])).any(axis=0)
         return Limits(
             np.maximum(np.minimum(grid.min(axis=1), self._layer_caps), layers_now),
@@ -112,7 +114,7 @@ class Memory:
         demands = self._demands(splits)
         fits = np.asarray((demands <= self._demands(np.array([now]))).all(axis=2)) | (not growths)
         for layers, growth in growths.items():
-            seen = self._demands(np.array([layers])).clip(NO_EXPERTS_COUNT_AS)
+            seen = self._demands(np.array([layers])).clip(NONE_COUNTS_AS)
             fits |= (growth >= 1) & (demands <= seen * growth[:, None]).all(axis=2)
             fits |= np.isnan(growth)
         fitting = np.asarray(fits.all(axis=1))
@@ -121,12 +123,22 @@ class Memory:
         return fitting
 
     def _demands(self, splits: np.ndarray) -> np.ndarray:
-        """Layers, layers with experts, and activations at their peak, as [split, stage, demand]."""
+        """Each kind of part, and its activations at their peak, as [split, stage, demand]."""
         stages, schedule = self._topology.pp, self._workload.schedule
-        demands = [by_stage(splits, stages)]
-        if self._workload.expert_layers:
-            demands.append(self._workload.expert_layers_by_stage(splits))
-        if schedule.chunks > 1:
-            held = (splits[:, at::stages] @ in_flight(schedule, at).T for at in range(stages))
-            demands.append(np.transpose([each.max(axis=1) for each in held]))
+        demands = []
+        for counts in self._counts(splits):
+            demands.append(by_stage(counts, stages))
+            if schedule.chunks > 1:
+                held = (counts[:, at::stages] @ in_flight(schedule, at).T for at in range(stages))
+                demands.append(np.transpose([each.max(axis=1) for each in held]))
         return np.stack(demands, axis=2)
+
+    def _counts(self, splits: np.ndarray) -> list[np.ndarray]:
+        """A [split, chunk] for each kind of part."""
+        parts = parts_of(self._workload.layer_kinds)
+        if len(parts) != splits[0].sum():
+            return [splits]
+        counted = parts.sum(axis=0) > 0
+        # A dense transformer layer is no larger than one with experts, and attention counts both.
+        counted[DENSE] &= not parts[:, ATTENTION].all()
+        return [by_chunk(each, splits) for each in parts.T[counted]]

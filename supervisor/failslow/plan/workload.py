@@ -2,9 +2,6 @@
 
 from dataclasses import dataclass, field, replace
 
-import numpy as np
-
-from failslow.plan.costs import by_chunk, by_stage
 from failslow.plan.interleaved import Schedule
 from failslow.topology.layout import Topology
 from failslow.topology.split import Plan, ShiftLimits
@@ -15,7 +12,8 @@ class Workload:
     topology: Topology
     shift_limits: ShiftLimits = field(default_factory=ShiftLimits)
     """As the trainer gave them."""
-    expert_layers: tuple[int, ...] = ()
+    layer_kinds: tuple[str, ...] = ()
+    """As in `TrainerInfo`."""
     micro_batches: int = field(default=0, compare=False)
     """Of all replicas, if known. The plan of a job that takes no shifts does not count them."""
 
@@ -42,12 +40,3 @@ class Workload:
             each = self.micro_batches // topology.dp or 4 * max(topology.pp, self.rules.group)
             plan = replace(plan, micro_batches=(each,) * topology.dp)
         return plan
-
-    def has_experts(self, layers: int) -> np.ndarray:
-        """For each of the model's layers."""
-        return np.isin(np.arange(layers), self.expert_layers)
-
-    def expert_layers_by_stage(self, splits: np.ndarray) -> np.ndarray:
-        """From [split, chunk] to [split, stage]."""
-        held = by_chunk(self.has_experts(int(splits[0].sum())), splits)
-        return by_stage(held, self.topology.pp)

@@ -60,8 +60,8 @@ class TrainerInfo(Message):
     total_steps: int | None = None
     global_batch_size: int | None = None
     micro_batch_size: int | None = None
-    expert_layers: tuple[int, ...] = ()
-    """The layers that have experts, counted from 0."""
+    layer_kinds: tuple[str, ...] = ()
+    """Each layer's parts, as symbols of `PART_COLUMNS`. Empty for a dense transformer."""
     shift_limits: ShiftLimits = ShiftLimits()
     skips_from: int = 1
     """What Megatron's --iterations-to-skip calls the first step."""

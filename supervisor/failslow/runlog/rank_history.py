@@ -49,6 +49,11 @@ _COLUMNS = (
     "dense_mlp_ms",
     "expert_mlp_ms",
     "gc_ms",
+    "attention_ms",
+    "latent_attention_ms",
+    "sparse_attention_ms",
+    "mamba_ms",
+    "gated_delta_ms",
 )
 
 

@@ -45,7 +45,7 @@ def command_for(decision: Decision, plan: Plan) -> str:
 def _workload_of(topology: Topology, info: TrainerInfo) -> Workload:
     size = info.micro_batch_size
     micro_batches = (info.global_batch_size or 0) // size if size else 0
-    return Workload(topology, info.shift_limits, info.expert_layers, micro_batches)
+    return Workload(topology, info.shift_limits, info.layer_kinds, micro_batches)
 
 
 def _words(plan: Plan) -> str:
@@ -97,7 +97,9 @@ class Mitigation:
             # Ranks that take turns on a GPU would time each other, not the hardware.
             can_test &= not settings.share_gpu
             per_node, noisy_host = self._job.nproc_per_node, self._job.device == "cpu"
-            self._detector = Detector(topology, can_test, per_node, noisy_host)
+            self._detector = Detector(
+                topology, can_test, per_node, noisy_host, workload.layer_kinds
+            )
             act = settings.mitigate == "auto"
             self._policy = Policy(workload, per_node, act, state.planner.healthy_plan, noisy_host)
         self._report(self._detector.observe(step), step.step)

@@ -1,4 +1,4 @@
-"""Finds devices that compute slowly, from each rank's time per layer and micro-batch.
+"""Finds devices that compute slowly, from each rank's own time per layer and micro-batch.
 
 State is kept by device id, so it survives restarts, changes of plan and changes of slot.
 Costs are logarithms.
@@ -11,9 +11,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from failslow.detect import host_time
-from failslow.measure.cost import device_cost
+from failslow.detect import own_time
+from failslow.measure.cost import amount_of_data, device_cost
 from failslow.measure.host_noise import HostNoise
+from failslow.measure.layer_parts import PartWeights
 from failslow.measure.stats import (
     MAD_TO_SIGMA,
     group_low_median,
@@ -37,10 +38,9 @@ _SLOT = np.dtype(
     [
         ("samples", "<i8"),
         ("usual", "<f8"),
-        ("usual_data", "<f4"),
         ("last_cost", "<f4"),
         *HostNoise.FIELDS,
-        *host_time.FIELDS,
+        *own_time.FIELDS,
         # What a slow device's excess was when a change of plan made its old cost meaningless.
         ("carried", "<f4"),
         ("first_costs", "<f4", SHORTEST),
@@ -64,14 +64,15 @@ class SlowDevice:
 
 
 class DeviceWatch:
-    def __init__(self, topology: Topology, host_noise: HostNoise) -> None:
+    def __init__(self, topology: Topology, host_noise: HostNoise, weights: PartWeights) -> None:
         self.slow: dict[int, SlowDevice] = {}
         self.suspects: set[int] = set()
         """Devices that are slow, or have been for too few steps to say."""
         self.common_rise = 0.0
         """How much slower than usual the typical device is."""
         self._host_noise = host_noise
-        self._topology = topology
+        self._topology, self._weights = topology, weights
+        self._own_time = own_time.OwnTime(topology)
         # Ids may have gaps. Those never seen share the first row, which stays blank.
         self._state = np.zeros(1, _SLOT)
         self._row_of = np.zeros(0, np.int32)
@@ -93,13 +94,18 @@ class DeviceWatch:
         """Take the rows of the ranks whose compute time was measured in this step."""
         slots = slots_of(step.plan, rows["rank"])
         own_rows = self._rows_for(slots)
-        cost_ms, by_layer, _ = device_cost(step, rows, self._topology, per_token=True)
+        # A fault that strikes one kind of layer must not become that kind's cost.
+        if not (self.suspects and self._weights.learned):
+            amounts = amount_of_data(step, rows, self._topology, per_token=True)
+            self._weights.add(step.plan.layers, rows, amounts)
+        cost_ms, by_layer, weighted = device_cost(step, rows, self._topology, True, self._weights)
         self._follow_plan(step.plan, by_layer)
-        stages, _, shards = places_of(self._topology, rows["rank"])
+        stages = places_of(self._topology, rows["rank"])[0]
         state = self._state[own_rows]
-        cost = self._with_delays(np.log(cost_ms), rows, state, stages, shards)
+        learning = state["samples"] < SHORTEST
+        cost = np.log(self._own_time.cost_ms(step, rows, cost_ms, state, learning))
         self._learn_start(state, cost)
-        expected, has_peers = self._expected(state, stages, slots, step.plan)
+        expected, has_peers = self._expected(state, stages, slots, step.plan, weighted)
         rise = cost - expected
         # Among a few ranks one spike moves the median, so a common rise must last two steps.
         common = max(0.0, low_median(rise))
@@ -135,6 +141,8 @@ class DeviceWatch:
             self._by_layer = by_layer
             return
         moved = old.placement != plan.placement
+        if moved or old.layers != plan.layers:
+            self._state["usual_optimizer"] = np.nan
         if moved:
             present = plan.placement or range(len(old.placement))
             self._absent = set(range(len(self._row_of))).difference(present)
@@ -155,26 +163,6 @@ class DeviceWatch:
         for slot in self.slow.keys() & slots.tolist():
             self._state["carried"][self._row_of[slot]] = math.log(self.slow[slot].factor)
 
-    def _with_delays(
-        self,
-        cost: np.ndarray,
-        rows: np.ndarray,
-        state: np.ndarray,
-        stages: np.ndarray,
-        shards: np.ndarray,
-    ) -> np.ndarray:
-        # A loader counts by how much longer it takes than it did, or than its peers' do.
-        data = np.nan_to_num(rows["data_ms"] / rows["compute_ms"], posinf=0.0)
-        if data.any():
-            peers, _ = group_low_median(data, stages * self._topology.shards + shards)
-            learning = state["samples"] < SHORTEST
-            state["usual_data"][learning] = data[learning]
-            cost += np.log1p(np.maximum(0, data - np.minimum(peers, state["usual_data"])))
-        if (rows["host_ms"] > 0).any():
-            learning = state["samples"] < SHORTEST
-            cost += host_time.added_cost(rows, state, learning, stages, shards)
-        return cost
-
     def _learn_start(self, state: np.ndarray, cost: np.ndarray) -> None:
         for count in np.unique(state["samples"][state["samples"] < SHORTEST]):
             new = state["samples"] == count
@@ -183,12 +171,15 @@ class DeviceWatch:
             state["usual"][new] = first - state["carried"][new]
 
     def _expected(
-        self, state: np.ndarray, stages: np.ndarray, slots: np.ndarray, plan: Plan
+        self, state: np.ndarray, stages: np.ndarray, slots: np.ndarray, plan: Plan, weighted: bool
     ) -> tuple[np.ndarray, np.ndarray]:
         """The better of a device's own past and its peers'."""
         usual = state["usual"]
         peers, sizes = group_low_median(usual, stages)
-        if self._by_layer and plan.layers:
+        if weighted:
+            related = self._weights.related(plan.layers)[stages]
+            peers = np.where(sizes > 1, peers, group_low_median(usual, related)[0])
+        elif self._by_layer and plan.layers:
             peers = np.where(sizes > 1, peers, low_median(usual))
         expected = np.minimum(usual, peers + PEER_ALLOWANCE)
         if self._excused:
@@ -263,7 +254,7 @@ class DeviceWatch:
                 device.factor = math.exp(excess + (latest[index] - excess) / 4)
         for index in np.flatnonzero(np.isin(slots, list(self.slow))):
             device = self.slow[int(slots[index])]
-            device.host_ms = host_time.delay_ms(state[index], device.factor)
+            device.host_ms = own_time.host_delay_ms(state[index], device.factor)
         rising = rises[:, -2:].min(axis=1) > max(MIN_RISE, self._noise)
         rising |= latest > max(MIN_RISE, 1.5 * self._noise)
         self.suspects = {*slots[rising | (state["contended_for"] > 1)].tolist(), *self.slow}

@@ -65,7 +65,8 @@ class Publisher:
         if not self._launch.shared_checkpoints:
             self._index = session.assignment.place_on_node(dist.get_rank())
             self._count = self._job.nproc_per_node
-        self._leads_node = session.assignment.place_on_node(dist.get_rank()) == 0
+        # After a reassignment, rank 0 need not be the first on its node.
+        self._leads_node = 0 in (self._index, session.assignment.place_on_node(dist.get_rank()))
         self._attempts = 0
         self._written: dict[str, int] = {}
         """The files that this rank is known to have written, with their sizes."""

@@ -53,16 +53,16 @@ def test_an_untested_megatron_is_hooked_and_says_so(supervisor, tmp_path, file, 
     [
         (
             "training/training.py",
-            "def train_step(forward_backward_func, step): ...",
-            "training.train_step, which no longer takes iteration",
+            "def train_step(model, step): ...",
+            "training.train_step, which no longer takes optimizer",
         ),
         (
             "training/arguments.py",
             "_parse = parse_args\n"
             "def parse_args(*given, **named):\n"
-            "    del (args := _parse(*given, **named)).save_retain_interval\n"
+            "    del (args := _parse(*given, **named)).ckpt_convert_format\n"
             "    return args",
-            "it has no argument save_retain_interval",
+            "it has no argument ckpt_convert_format",
         ),
     ],
     ids=["function", "argument"],

@@ -38,13 +38,15 @@ test-slow: test-setup .tools/triton
 
 test-compat: setup
 	scripts/compat-env.sh
-	.venv-compat/bin/python -m pytest -m compat tests/stock tests/training tests/release \
-		tests/jobs/test_install.py tests/config/test_echoed_secrets.py $(ARGS)
+	scripts/bridge.sh 0.8.0
+	.venv-compat/bin/python -m pytest -n 2 --dist worksteal -m compat tests/training tests/stock \
+		tests/hybrid tests/release tests/jobs/test_install.py tests/config/test_echoed_secrets.py $(ARGS)
 
 test-releases: setup
 	scripts/compat-env.sh
 	scripts/releases.sh
-	.venv-compat/bin/python -m pytest -m releases -rs tests/stock $(ARGS)
+	scripts/bridge.sh 0.5.1 0.6.2 0.8.0
+	.venv-compat/bin/python -m pytest -m releases -rs tests/stock tests/training tests/bridge $(ARGS)
 
 test-cuda-abi: test-setup
 	test -d .venv-cuda || $(PYTHON) -m venv .venv-cuda

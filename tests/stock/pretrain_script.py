@@ -103,7 +103,7 @@ def pretrain_arguments():
     return {"cfg_container": config, "model_provider": None if model else build_model}
 
 
-if __name__ == "__main__":
+def main():
     build_datasets.is_distributed = True
     pretrain(
         train_valid_test_dataset_provider=build_datasets,
@@ -111,4 +111,8 @@ if __name__ == "__main__":
         forward_step_func=forward_step,
         **pretrain_arguments(),
     )
+
+
+if __name__ == "__main__":
+    main()
     exec(os.environ.get("AFTER_TRAINING", ""))

@@ -193,6 +193,29 @@ def test_bf16_with_overlap_moves_between_slots_under_a_drill(start):
 
 
 @on_checkout
+def test_a_script_that_reaches_pretrain_through_its_own_module_gets_every_remedy(start, tmp_path):
+    (tmp_path / "launch.py").write_text(
+        "import sys\nimport pretrain_script as ours\n"
+        "sys.argv += '--pipeline-model-parallel-size 2 --save saved --save-interval 999'.split()\n"
+        "ours.main()"
+    )
+    shutil.copy(OWN_SCRIPT, tmp_path)
+    job = start("--mitigate", "off", "--snapshot-interval", 2, "--", tmp_path / "launch.py", *MODEL)
+    job.wait_running(step=2)
+    job.must("repartition", "1,3")
+    killed_at = job.advance(4)["step"]
+    os.kill(job.worker_pid(0), signal.SIGKILL)
+    job.wait_running(generation=3, step=killed_at + 1)
+    job.stop()
+    assert [e["source"] for e in job.events("generation_started")] == [
+        "nothing",
+        "live",
+        "snapshot",
+    ]
+    assert (job.folder / "saved" / TRACKER).read_text() == str(max(job.losses()))
+
+
+@on_checkout
 def test_a_script_that_hides_megatron_is_measured_but_never_restarted(start, tmp_path):
     script = tmp_path / "launch.py"
     script.write_text(f"import runpy\nrunpy.run_path({str(OWN_SCRIPT)!r}, run_name='__main__')\n")

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 import typing
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,11 @@ from failslow.cli.errors import plain_errors
 from failslow.config import torchrun
 from failslow.config.job import Job, resolve
 from failslow.config.megatron_release import check_megatron
-from failslow.config.redaction import script_without_secrets, without_secrets
+from failslow.config.redaction import (
+    arguments_without_secrets,
+    script_without_secrets,
+    without_secrets,
+)
 from failslow.config.settings import TrainerSettings
 from failslow.config.sources import FIELDS, flag
 from failslow.node.supervisor import supervise
@@ -25,6 +30,7 @@ from failslow.protocol.capabilities import expected_trainer
 from failslow.protocol.layout import choose_layout
 from failslow.protocol.orders import Launch, Resume
 from failslow.runlog.folder import describe
+from failslow.system import linux
 
 
 def _option(name: str, field: FieldInfo) -> click.Option:
@@ -102,6 +108,8 @@ def main(
     with plain_errors():
         given = {name: value for name, value in flags.items() if value is not None}
         script = ("-m", *script) if module else script
+        # Every user of the machine can read a command line, and resolving may run the script.
+        linux.show_arguments(arguments_without_secrets(sys.argv[1:]))
         job = resolve(given, os.environ, config, script, lambda env: len(visible_gpus(env)))
         if not dry_run:
             supervise(job)

@@ -14,7 +14,6 @@ import structlog
 from failslow.bus.server import RedisServer, plan_server
 from failslow.config.job import Job
 from failslow.config.masking import Masker
-from failslow.config.redaction import arguments_without_secrets
 from failslow.config.schedulers import MPI_VARIABLES
 from failslow.config.settings import WEBHOOK_VARIABLE, port_range
 from failslow.console import Console
@@ -48,8 +47,6 @@ _GUARDED_SIGNALS = (*STOP_SIGNALS, signal.SIGCHLD)
 
 def supervise(job: Job) -> NoReturn:
     """Raises UserError, with nothing left running, if the job cannot start."""
-    # Every user of the machine can read a command line.
-    linux.show_arguments(arguments_without_secrets(sys.argv[1:]))
     _check_node(job)
     agent_id = secrets.token_hex(6)
     memory_folder.make_room(job.settings.shm_dir)

@@ -27,5 +27,5 @@ if [[ ! -f $target/created ]]; then
 fi
 
 "$target/bin/python" -m pip install --quiet --upgrade \
-    megatron-core pytest pytest-timeout pytest-xdist hypothesis --editable '.[cpu]'
+    megatron-core pytest pytest-timeout pytest-xdist hypothesis einops --editable '.[cpu]'
 echo "$wanted" >"$stamp"

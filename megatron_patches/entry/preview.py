@@ -22,7 +22,9 @@ def _report(**found: object) -> NoReturn:
 
 
 def _found(layout: Any, save: object) -> NoReturn:
-    flags = ["--save", os.path.abspath(str(save))] if save else []
+    flags = (
+        ["--save", str(save) if "://" in str(save) else os.path.abspath(str(save))] if save else []
+    )
     for kind in ("tensor", "pipeline"):
         if (size := getattr(layout, f"{kind}_model_parallel_size", 1)) > 1:
             flags += [f"--{kind}-model-parallel-size", str(size)]

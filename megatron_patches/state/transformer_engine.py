@@ -34,6 +34,8 @@ class Fp8Scales:
     def shards(self) -> Iterator[Shard]:
         for place in self._places:
             module: Any = place.module
+            if not hasattr(_FP8, "get_fp8_recipe"):
+                raise ValueError("before Megatron 0.14, a new model has no room for FP8's scales")
             if not module.fp8_meta_tensors_initialized:
                 # As when it loads a checkpoint. Its first pass then keeps these tensors.
                 recipe = _FP8.get_fp8_recipe(self._config)

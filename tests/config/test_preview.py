@@ -87,3 +87,17 @@ def test_one_that_does_not_get_there_is_a_plain_script_and_is_told_why(job, line
 def test_any_other_script_is_not_run(job, tmp_path):
     files = {"helper.py": "import json", "train.py": "import helper\nopen('trained', 'w')"}
     assert job(files | {"loop.py": OWN_MODULE}).kind == "script"
+
+
+def test_it_can_be_turned_off(job):
+    assert job({"train.py": BRIDGE}, "saved", no_preview=True).kind == "script"
+
+
+def test_a_url_is_not_taken_for_a_folder(job, tmp_path):
+    found = job({"train.py": BRIDGE}, "msc://bucket/run")
+    assert found.ckpt_dir == tmp_path / "trainlog/checkpoints" and not found.saves_in_folder
+
+
+def test_nodes_that_found_different_things_do_not_match(job):
+    found, plain = (job({"train.py": BRIDGE}, "x", tp=2, pp=3, no_preview=n) for n in (False, True))
+    assert found.fingerprint() != plain.fingerprint()

@@ -71,7 +71,7 @@ def bridge(release, *path):
         assert (TOOLS / "bridge" / release).is_dir(), f"Run scripts/bridge.sh {release}"
         return ("--", TESTS / "bridge/recipe.py", f"train.train_iters={steps}")
 
-    folders = [*path, TOOLS / "bridge" / release, TOOLS / "bridge/packages"]
+    folders = [*path, TOOLS / "bridge" / release, TOOLS / f"bridge/{release}-packages"]
     # It is not told --pp: only its Python says that.
     return Adapter(arguments, "saved", 16 * 16, lambda: folders, layout=PP2_DP2[2:])
 

@@ -6,7 +6,7 @@ from megatron_patches.adapters.hooked import notation
 from megatron_patches.distributed.pipeline_layout import LAYOUT, pipeline_layout
 
 # Where several have one name, the first counts.
-_SECTIONS = "checkpoint model optimizer ddp dist train validation rng tokenizer dataset profiling"
+_SECTIONS = "checkpoint model optimizer ddp dist validation train rng tokenizer dataset profiling"
 _RENAMED = dict(zip(notation.FLAGS, notation.IN_CONFIG, strict=True))
 _RENAMED |= {"num_experts": "num_moe_experts"}
 _NEGATED = ("no_save_optim", "no_load_optim", "no_load_rng")

@@ -7,7 +7,6 @@ from typing import Any
 
 from megatron.core.datasets import utils as dataset_utils
 
-from failslow.errors import UserError
 from megatron_patches.adapters.bridge.arguments import ConfigView
 from megatron_patches.adapters.hooked.arguments import Arguments
 from megatron_patches.adapters.hooked.call import Call
@@ -48,7 +47,7 @@ class BridgeHooks(TrainerHooks):
 
     def __init__(self, await_rank: Callable[[], None], on_cpu: Callable[[], None]) -> None:
         super().__init__(await_rank)
-        self._on_cpu = on_cpu
+        self._on_cpu, self._has_trained = on_cpu, False
         pretrain, self._obstacle = _module("training.pretrain"), ""
         self._arguments: Arguments | None = None
         try:
@@ -68,6 +67,8 @@ class BridgeHooks(TrainerHooks):
         self._hook_set.apply(["runtime_config_update"])
 
     def _validate(self, call: Call) -> Any:
+        if self._has_trained:
+            return call.proceed()
         (config,) = call.arguments.values()
         if why := self._obstacle or _unfit(config):
             self._stand_down(why)
@@ -76,12 +77,7 @@ class BridgeHooks(TrainerHooks):
             self._on_cpu()
         arguments = Arguments(ConfigView(config), get_channel().assignment)
         arguments.before_validation({})
-        try:
-            result = call.proceed()
-        except (AssertionError, ValueError) as error:
-            if not str(error):
-                raise
-            raise UserError(f"Megatron-Bridge refuses the script's config: {error}") from error
+        result = self._run_validation(call, "Megatron-Bridge refuses the script's config")
         arguments.after_validation()
         self._arguments = arguments
         return result
@@ -91,7 +87,10 @@ class BridgeHooks(TrainerHooks):
             call.arguments["state"],
             call.arguments.get("callback_manager"),
         )
-        return call.proceed()
+        result = call.proceed()
+        # The launch was for this training. A second one is the script's own work afterwards.
+        self._has_trained, self._trainer, self._arguments = True, None, None
+        return result
 
     def _join_ranks(self, call: Call) -> Any:
         # Where Megatron-LM's hooks have found the helpers built.

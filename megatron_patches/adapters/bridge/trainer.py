@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -38,6 +37,8 @@ class BridgeTrainer(HookedTrainer):
             setup = setup._replace(async_saves=AsyncSaves(done, self._finish_saves))
         if config.checkpoint.custom_manager_class:
             setup.features.refuse(["save", "repartition"], "it has its own checkpoint manager")
+        if hasattr(config.model, "teacher"):
+            setup.features.refuse(["repartition"], "its teacher would be given the same split")
         # Each of these ties something to the first model, as it is built or begins to train.
         stragglers = config.nvrx_straggler and config.nvrx_straggler.enabled
         hooks = config.peft or config.tensor_inspect or should_fire(callbacks, "on_train_start")
@@ -100,11 +101,8 @@ class BridgeTrainer(HookedTrainer):
         given = self._state.cfg.train
         return Length(given.train_iters, given.global_batch_size, given.micro_batch_size)
 
-    def close_logs(self) -> None:
-        if writer := self._state.tensorboard_logger:
-            writer.flush()
-        if wandb := self._state.wandb_logger:
-            wandb.finish()
+    def _loggers(self) -> tuple[Any, Any]:
+        return self._state.tensorboard_logger, self._state.wandb_logger
 
     @property
     def _counted(self) -> Any:
@@ -132,10 +130,9 @@ class BridgeTrainer(HookedTrainer):
         self.step = self._counted.step
 
     def _save_now(self) -> None:
-        save, given = train.save_checkpoint_and_time, self._train_call.arguments
-        taken = {name: given[name] for name in inspect.signature(save).parameters if name in given}
-        taken |= {"opt_param_scheduler": self._built.scheduler}
-        save(self._state, **taken, **{f"num_{_FLOPS}": getattr(self._counted, _FLOPS)})
+        more = {"opt_param_scheduler": self._built.scheduler}
+        more[f"num_{_FLOPS}"] = getattr(self._counted, _FLOPS)
+        self._as_train_would(train.save_checkpoint_and_time, self._state, **more)
 
     def _finish_saves(self) -> None:
         self._state.async_calls_queue.maybe_finalize_async_calls(True)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from failslow.errors import UserError
 from failslow.protocol import events
 from failslow.protocol.actions import REFUSABLE
 from failslow.protocol.capabilities import TrainerInfo, expected_capabilities
@@ -62,6 +63,15 @@ class TrainerHooks:
         if get_channel().assignment.job.device == "cpu":
             call.arguments["allow_no_cuda"] = True
         return call.proceed()
+
+    def _run_validation(self, call: Call, refusal: str) -> Any:
+        """Trying again would not help."""
+        try:
+            return call.proceed()
+        except (AssertionError, ValueError) as error:
+            if not str(error):
+                raise
+            raise UserError(f"{refusal}: {error}") from error
 
     def _take_over(self, make_trainer: Callable[[], Any]) -> None:
         """Call once the process groups exist."""

@@ -59,6 +59,7 @@ class CheckpointWriter:
         return value
 
     def _announce(self) -> None:
+        self._staging = None
         while self._put_off:
             self._put_off.pop(0)()
 

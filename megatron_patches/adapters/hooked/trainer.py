@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -58,7 +59,8 @@ class HookedTrainer(ABC):
     def length(self) -> Length: ...
 
     @abstractmethod
-    def close_logs(self) -> None: ...
+    def _loggers(self) -> tuple[Any, Any]:
+        """TensorBoard's and W&B's, or None."""
 
     @abstractmethod
     def _build_again(self, split: dict[str, Any]) -> Built:
@@ -150,6 +152,18 @@ class HookedTrainer(ABC):
             with contextlib.nullcontext() if self._has_trained else self._timing_an_interval():
                 self._save_now()
 
+    def close_logs(self) -> None:
+        tensorboard, wandb = self._loggers()
+        if tensorboard:
+            tensorboard.flush()
+        if wandb:
+            wandb.finish()
+
+    def _as_train_would(self, function: Callable[..., object], first: Any, **more: Any) -> None:
+        """Call it with those of the arguments of `train` that it takes, which releases add to."""
+        given, taken = self._train_call.arguments, inspect.signature(function).parameters
+        function(first, **{name: given[name] for name in taken if name in given} | more)
+
     def _keep(self, built: Built) -> Built:
         """Call with the first model."""
         self._built, self._config = built, get_model_config(built.chunks[0])
@@ -180,12 +194,22 @@ class HookedTrainer(ABC):
         if rejected and not args.save:
             return  # Megatron saves after a rejected result, even with no folder for it.
         self.step, passing = step, call.arguments.get("non_persistent_ckpt")
+        unhooked = self._gathers_in_passes() is False
         if passing or args.ckpt_convert_format:
             shared = passing and args.non_persistent_ckpt_type == "global"
             folder = Path(args.non_persistent_global_ckpt_dir or args.save) if shared else None
             self.loop.save_elsewhere(functools.partial(self._writer.write, call, None), folder)
         else:
             self.loop.save(self._writer.save(call, step, prunes=not rejected))
+        # Before 0.16 a save turns that off and on again, and a model built meanwhile has it on.
+        for chunk in self._built.chunks if unhooked and self._gathers_in_passes() else ():
+            chunk.disable_forward_pre_hook(param_sync=False)
+
+    def _gathers_in_passes(self) -> bool | None:
+        """None while there is no model."""
+        if not hasattr(self, "_built"):
+            return None
+        return bool(getattr(self._built.chunks[0], "remove_forward_pre_hook_handles", None))
 
     def _decide_exit(self, step: int, call: Call) -> bool:
         self.step = step

@@ -123,12 +123,7 @@ class MegatronHooks(TrainerHooks):
             arguments.before_validation(call.arguments.get("defaults", {}))
         if self._stood_down:
             return call.proceed()
-        try:
-            result = call.proceed()
-        except AssertionError as error:
-            if not str(error):
-                raise
-            raise UserError(f"Megatron refuses the script's arguments: {error}") from error
+        result = self._run_validation(call, "Megatron refuses the script's arguments")
         with self._standing_down_if_changed():
             arguments.after_validation()
             self._arguments = arguments

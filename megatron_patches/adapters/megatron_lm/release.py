@@ -5,8 +5,7 @@ A fork's version says little about its code, so differences are told by looking 
 
 import contextlib
 import importlib
-import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from megatron.core.num_microbatches_calculator import update_num_microbatches
@@ -123,13 +122,6 @@ def checkpoint_settings() -> Any:
     """The object from which a save reads its format."""
     args = global_vars.get_args()
     return args if _loop_reads_arguments() else global_vars.get_run_config().checkpoint
-
-
-def save_now(step: int, flops: float, loop: Mapping[str, Any]) -> None:
-    """As the loop saves. `loop` holds the arguments of `train`, of which releases take more."""
-    save = training.save_checkpoint_and_time
-    taken = {name: loop[name] for name in inspect.signature(save).parameters if name in loop}
-    save(step, **taken, **{FLOPS: flops})
 
 
 def prepare_rebuild(setup: Call, split: dict[str, Any]) -> None:

@@ -70,11 +70,8 @@ class MegatronTrainer(HookedTrainer):
     def length(self) -> Length:
         return Length(*map(release.setting, _LENGTH))
 
-    def close_logs(self) -> None:
-        if writer := global_vars.get_tensorboard_writer():
-            writer.flush()
-        if wandb := global_vars.get_wandb_writer():
-            wandb.finish()
+    def _loggers(self) -> tuple[Any, Any]:
+        return global_vars.get_tensorboard_writer(), global_vars.get_wandb_writer()
 
     def _set_up(self) -> Built:
         with release.not_loading() if self._from_memory else contextlib.nullcontext():
@@ -96,7 +93,7 @@ class MegatronTrainer(HookedTrainer):
         self.step, self._flops = counters.iteration, getattr(counters, FLOPS)
 
     def _save_now(self) -> None:
-        release.save_now(self.step, self._flops, self._train_call.arguments)
+        self._as_train_would(training.save_checkpoint_and_time, self.step, **{FLOPS: self._flops})
 
     def _interval_timer(self) -> Any:
         return global_vars.get_timers()("interval-time", log_level=0)

@@ -58,7 +58,7 @@ class Job(BaseModel, frozen=True):
     def saves_in_folder(self) -> bool:
         """If not, jobs that have nothing to do with each other may have one `ckpt_dir`."""
         known = self.script if self.previewed is None else self.previewed
-        named = self.settings.ckpt_dir or scripts.argument(known, "--save")
+        named = self.settings.ckpt_dir or scripts.save_folder(known)
         return self.kind == "bundled" or (self.kind == "megatron" and bool(named))
 
     def command_digest(self) -> str:
@@ -81,6 +81,7 @@ class Job(BaseModel, frozen=True):
             "tp": self.topology.tp,
             "pp": self.topology.pp,
             "device": self.device,
+            "the kind of trainer": self.kind,
             "launcher": self.settings.launcher,
             "move": self.settings.move,
             "snapshot_interval": self.settings.snapshot_interval,
@@ -135,7 +136,7 @@ def resolve(
     if ranks is not None:
         settings = validate(Settings, values | {"nproc_per_node": ranks})
     found = Preview()
-    if kind == "script":
+    if kind == "script" and not settings.no_preview:
         found = _preview(script, settings, environ, nnodes, node_rank or 0, gpus)
         kind = "script" if found.flags is None else "megatron"
     known = script if found.flags is None else found.flags
@@ -267,7 +268,7 @@ def _arrange_ranks(
 
 
 def _checkpoint_folder(settings: Settings, megatron_script: Sequence[str]) -> Path | None:
-    own = scripts.argument(megatron_script, "--save")
+    own = scripts.save_folder(megatron_script)
     if own and settings.ckpt_dir and Path(own).resolve() != settings.ckpt_dir.resolve():
         raise UserError("--ckpt-dir differs from the script's --save. Give only one of them.")
     folder = Path(own) if own else settings.ckpt_dir

@@ -58,3 +58,9 @@ def argument(script: Sequence[str], option: str) -> str | None:
         elif word.startswith(option + "="):
             value = word.removeprefix(option + "=")
     return value
+
+
+def save_folder(script: Sequence[str]) -> str | None:
+    """A URL, as for Megatron's multi-storage client, is left to the script."""
+    folder = argument(script, "--save")
+    return None if "://" in (folder or "") else folder

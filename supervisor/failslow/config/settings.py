@@ -74,6 +74,8 @@ class Settings(_Section):
     """Require Redis's password, which is the default."""
     no_redis_auth: bool = False
     """Run Redis without a password, so that whoever can reach it can steer the job."""
+    no_preview: bool = False
+    """Do not run a script as far as its call of pretrain to learn its layout and save folder."""
     master_port: str | None = None
     """The workers' rendezvous port, or a range such as 29500-29510. Default: a free one."""
     max_restarts: NonNegativeInt | None = None

@@ -19,22 +19,18 @@ def is_there(pid_file):
 def arm():
     if "megatron_patches.adapters.bundled.trainer" not in sys.modules:
         return
-    from megatron_patches.distributed import collectives
-    from megatron_patches.runtime import session
+    from megatron_patches.state import keeper
 
     how, pid_file = os.environ["TEST_LATE_COLLECTIVE"], Path("rank0.pid")
-    read, phase, stopping = collectives.StepVote.read, session.Session.phase, []
+    gather = keeper.gather_json
 
-    def note_phase(self, name):
-        if os.environ["RANK"] == "0":
+    def late_gather(value):
+        """A hand-over ends with each rank's word on how its write went."""
+        is_last = isinstance(value, str)
+        if is_last and os.environ["RANK"] == "0":
             pid_file.write_text(str(os.getpid()))
-        if name == "handover":
-            stopping.append(True)
-        return phase(self, name)
-
-    def late_read(self):
-        result = read(self)
-        if stopping and os.environ["RANK"] == "1":
+        result = gather(value)
+        if is_last and os.environ["RANK"] == "1":
             if how == "killed":
                 os.kill(os.getpid(), signal.SIGKILL)
             time.sleep(1)
@@ -42,7 +38,7 @@ def arm():
                 time.sleep(0.05)
         return result
 
-    collectives.StepVote.read, session.Session.phase = late_read, note_phase
+    keeper.gather_json = late_gather
 
 
 os.register_at_fork(after_in_child=arm)

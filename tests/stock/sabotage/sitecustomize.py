@@ -8,6 +8,8 @@ def arm():
     if not (module := sys.modules.get("megatron_patches.state.training_state")):
         return
     if os.environ["DROP"] == "moments":
+        # Zeros train on, and differ. What unset memory holds could also be a NaN.
+        module.TrainingState.leave_moments_unset = lambda _: None
         shards = module.TrainingState.shards
         module.TrainingState.shards = lambda state: [
             shard for shard in shards(state) if "/exp_avg" not in shard.name

@@ -132,7 +132,7 @@ def test_a_terminal_shows_progress_and_a_finished_run_is_not_trained_again(tmp_p
                 shown += os.read(screen, 4096)
     os.close(screen)
     assert process.returncode == 0
-    assert b"\r\x1b[K[###" in shown and b"loss" in shown and b" left" in shown
+    assert b"\r\x1b[K\x1b[?7l[###" in shown and b"loss" in shown and b" left" in shown
 
     again = subprocess.run(command, capture_output=True, text=True, check=True, **options)
     assert "already finished" in again.stdout and "\x1b" not in again.stdout

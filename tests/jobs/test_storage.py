@@ -77,7 +77,8 @@ def test_full_disks_stop_nothing_and_damage_nothing(supervisor, reference, small
         assert job.advance(3)["generation"] == generation
     assert job.events("stop_declined")
     memory_filler.unlink()
-    job.must("restart")
+    # The controller hears of the room with the node's next heartbeat.
+    job.wait_for(lambda: job.command("restart").returncode == 0, "a memory restart")
     assert sorted(checkpoints.glob("iter_*")) == good
     losses = job.losses()
     assert list(losses) == list(range(1, len(losses) + 1))

@@ -60,6 +60,7 @@ def test_it_goes_back_from_a_nan_and_saves_its_last_step(supervisor, tmp_path, a
     faults = Faults(tmp_path)
     faults.arm("overflow", rank=0, step=6)
     job = supervisor(*adapter.command(12), env=faults.env | adapter.env(faults.env["PYTHONPATH"]))
-    job.finish()
+    # Not `finish`: a trainer's own check for a NaN may raise, and its traceback is shown.
+    assert job.process.wait(600) == 0 and not job.leftovers(), job.story()
     assert job.events("loss_recovered") and sources(job) == ["nothing", "snapshot"]
     assert sorted(job.losses()) == list(range(1, 13)) and saved(job, adapter)[-1] == 12

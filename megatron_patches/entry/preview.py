@@ -8,12 +8,15 @@ import json
 import os
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 from failslow.system import linux
 from megatron_patches.entry import adapters
 from megatron_patches.entry.script import Script
 from megatron_patches.patching.import_hook import after_import
+
+_INITIALIZE = "megatron.training.initialize"
 
 
 def _report(**found: object) -> NoReturn:
@@ -51,11 +54,18 @@ def _stop_at_torch() -> None:
     torch.optim.Optimizer.__init__ = stop("makes an optimizer")
 
 
+def _allow_no_gpu() -> None:
+    """Older releases look for one before they read their arguments."""
+    module = vars(sys.modules[_INITIALIZE])
+    module["initialize_megatron"] = partial(module["initialize_megatron"], allow_no_cuda=True)
+
+
 def main() -> None:
     linux.die_with_parent(os.getppid())
     job = json.load(sys.stdin)
     adapters.emulate_when_imported(job["device"])
     after_import("torch", _stop_at_torch)
+    after_import(_INITIALIZE, _allow_no_gpu)
     _stop_at("megatron.training.arguments", "validate_args", _from_arguments)
     _stop_at(
         adapters.BRIDGE,

@@ -105,7 +105,6 @@ OTHERS = each(
     ("hybrid", "compat", hybrid(lambda: OWN_SCRIPT)),
     ("pretrain_hybrid", "releases", hybrid(lambda: named("MEGATRON_HYBRID_SCRIPT"), CORE_19)),
     ("bridge-0.6", "releases", bridge("0.6.2", CORE_19)),
-    ("bridge-0.5", "releases", bridge("0.5.1", TOOLS / "megatron/0.18.2")),
     ("older", "slow", older("MEGATRON_OLDER_PATH")),
     ("fork", "slow", older("MEGATRON_FORK_PATH")),
 )

@@ -99,9 +99,11 @@ MAIN = each(
     ("bundled", "contract", BUNDLED),
     ("megatron-lm", "compat", MEGATRON_LM),
     ("checkout", "slow", MEGATRON_LM._replace(path=lambda: [checkout()])),
-    ("bridge-0.8", "compat", bridge("0.8.0")),
 )
+# Its starts take too long for both tests to be in `make test-compat`.
+LATER = each(("bridge-0.8", "releases", bridge("0.8.0")))
 OTHERS = each(
+    ("bridge-0.8", "compat", bridge("0.8.0")),
     ("hybrid", "compat", hybrid(lambda: OWN_SCRIPT)),
     ("pretrain_hybrid", "releases", hybrid(lambda: named("MEGATRON_HYBRID_SCRIPT"), CORE_19)),
     ("bridge-0.6", "releases", bridge("0.6.2", CORE_19)),

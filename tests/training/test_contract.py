@@ -8,7 +8,7 @@ import pytest
 
 from tests.jobs.conftest import Faults
 from tests.stock.jobs import References, layers, pids
-from tests.training.adapters import MAIN, OTHERS
+from tests.training.adapters import LATER, MAIN, OTHERS
 
 pytestmark = pytest.mark.timeout(900)
 
@@ -55,7 +55,7 @@ def test_it_learns_the_same_through_moves_a_shift_a_kill_and_a_signal(
     assert References(tmp_path).worst_difference(whole, command, env=env) <= 1e-5
 
 
-@pytest.mark.parametrize("adapter", MAIN)
+@pytest.mark.parametrize("adapter", MAIN + LATER)
 def test_it_goes_back_from_a_nan_and_saves_its_last_step(supervisor, tmp_path, adapter):
     faults = Faults(tmp_path)
     faults.arm("overflow", rank=0, step=6)

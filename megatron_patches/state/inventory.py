@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from megatron_patches.distributed.topology import is_a
 from megatron_patches.state.names import RECOMPUTED, Place
 from megatron_patches.state.shards import Shard
 from megatron_patches.state.transformer_engine import Fp8Scales, is_engine_module
@@ -109,7 +110,7 @@ def _shared_between_layers(places: Sequence[Place]) -> Iterator[str]:
 def unnamed_in_wrappers(chunks: Sequence[Any]) -> Iterator[str]:
     for chunk in chunks:
         while hasattr(chunk, "module"):
-            if not any(kind.__name__ in _WRAPPERS for kind in type(chunk).__mro__):
+            if not is_a(chunk, *_WRAPPERS):
                 yield f"the model is wrapped in {type(chunk).__name__}"
             chunk = chunk.module
 

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from failslow.config.sources import flag
 from failslow.errors import UserError
 from megatron_patches.training.features import Features
 
@@ -38,7 +39,7 @@ class Splits(NamedTuple):
 
     def advice(self, layers: Sequence[int]) -> str:
         given = self.arguments(layers).items()
-        return " ".join(f"--{name.replace('_', '-')} {shlex.quote(str(v))}" for name, v in given)
+        return " ".join(f"{flag(name)} {shlex.quote(str(v))}" for name, v in given)
 
     def cannot_leave(self, layers: Sequence[int], why: str) -> UserError:
         """For a checkpoint that is tied to a split other than the script's own."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from failslow.config.script import argument
+from failslow.config.sources import flag
 from failslow.errors import UserError
 from failslow.protocol.snapshots import Source
 from failslow.protocol.worker_messages import Assignment
@@ -63,8 +64,8 @@ def flags_without_hooks(assignment: Assignment, given: Sequence[str]) -> list[st
     }
     if job.settings.ckpt_dir and argument(given, "--save") is None:
         wanted |= {"--save": job.ckpt_dir, "--load": job.ckpt_dir, "--save-interval": _NEVER}
-    missing = [flag for flag in wanted if job.takes_flags and argument(given, flag) is None]
-    return [word for flag in missing for word in (flag, str(wanted[flag]))]
+    missing = [each for each in wanted if job.takes_flags and argument(given, each) is None]
+    return [word for each in missing for word in (each, str(wanted[each]))]
 
 
 class Arguments:
@@ -182,16 +183,16 @@ class Arguments:
 
     def _adapt_to_cpu(self) -> None:
         args = self.args
-        for name, value, flag in _ON_CPU:
+        for name, value, shown in _ON_CPU:
             if hasattr(args, name):
-                self._set(name, value, flag)
+                self._set(name, value, shown)
         # PyTorch's profiler works on a CPU, and the default one is CUDA's.
         profiler = (
             () if getattr(args, "use_pytorch_profiler", False) else (("profile", "--profile"),)
         )
-        for name, flag in (*_GPU_ONLY, *profiler):
-            if self._switch_off(name):
-                self.need_a_gpu.append(flag)
+        for name, shown in (*_GPU_ONLY, *profiler):
+            if notation.switch_off(self.args, name):
+                self.need_a_gpu.append(shown)
 
     def _choose_checkpoint(self) -> None:
         args, resume = self.args, self._launch.resume
@@ -212,25 +213,15 @@ class Arguments:
             # Megatron would start from step 0 and write over the checkpoints there.
             self._set("load", args.save)
 
-    def _set(self, name: str, value: Any, flag: str = "") -> None:
+    def _set(self, name: str, value: Any, shown: str = "") -> None:
         if getattr(self.args, name) != value:
             setattr(self.args, name, value)
-            words = [_flag(name)] if value is True else [_flag(name), str(value)]
-            self.added.append(flag or shlex.join(words))
+            words = [flag(name)] if value is True else [flag(name), str(value)]
+            self.added.append(shown or shlex.join(words))
 
     def _drop(self, name: str) -> None:
-        if self._switch_off(name):
-            self.dropped.append(_flag(name))
-
-    def _switch_off(self, name: str) -> bool:
-        """Whether it was on."""
-        if value := getattr(self.args, name, None):
-            setattr(self.args, name, False if value is True else None)
-        return bool(value)
-
-
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+        if notation.switch_off(self.args, name):
+            self.dropped.append(flag(name))
 
 
 def _tracks_a_step(store: CheckpointStore) -> bool:

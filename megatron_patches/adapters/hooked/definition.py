@@ -8,6 +8,7 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
+from failslow.config.sources import flag
 from failslow.protocol.snapshots import Source
 from failslow.storage.checkpoints import CheckpointStore
 from megatron_patches.distributed.pipeline_layout import PATTERN
@@ -36,7 +37,7 @@ def define(args: Any) -> dict[str, Any]:
     values |= {name: Path(getattr(args, name, None) or "none").name for name in _FILES.split()}
     if pattern := getattr(args, PATTERN, None):
         values[PATTERN] = pattern.replace("|", "")
-    return {"--" + name.replace("_", "-"): value for name, value in values.items()}
+    return {flag(name): value for name, value in values.items()}
 
 
 def source(args: Any, reads_disk: bool) -> Source:

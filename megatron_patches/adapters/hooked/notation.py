@@ -58,10 +58,16 @@ def obstacle(args: Any) -> str | None:
     return "this Megatron can give only its first and its last stage a size of their own"
 
 
+def switch_off(args: Any, name: str) -> bool:
+    """Whether it was on."""
+    if value := getattr(args, name, None):
+        setattr(args, name, False if value is True else None)
+    return bool(value)
+
+
 def set_in_arguments(args: Any, values: dict[str, Any], flags: Sequence[str] = FLAGS) -> None:
     for name in flags:
-        if value := getattr(args, name, None):
-            setattr(args, name, False if value is True else None)
+        switch_off(args, name)
     for name, value in values.items():
         setattr(args, name, value)
 
